@@ -1,0 +1,1 @@
+"""Driving clips, their shards, and the windows that models read."""

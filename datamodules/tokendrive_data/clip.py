@@ -1,0 +1,180 @@
+"""The clip: one stretch of one drive, with each sensor on its own timestamps.
+
+Times are float64 seconds from the start of the drive. Positions are float64 metres in the drive's world frame.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from tokendrive_data.errors import UserError
+from tokendrive_data.geometry import box_corners, interpolate, to_world
+
+EPS = 1e-6  # seconds within which two times are one
+
+
+class Command(IntEnum):
+    LEFT = 0
+    STRAIGHT = 1
+    RIGHT = 2
+    UNKNOWN = 3
+
+
+class Kind(IntEnum):
+    VEHICLE = 0
+    PEDESTRIAN = 1
+    CYCLIST = 2
+    STATIC = 3
+
+
+def last_at(times: np.ndarray, at: np.ndarray | float) -> np.ndarray:
+    """The index of the last sample at or before each time, or of the first sample where there is none."""
+    return np.maximum(np.searchsorted(times, np.add(at, EPS), side="right") - 1, 0)
+
+
+@dataclass
+class LazyFrames(Sequence[bytes]):
+    """JPEG files that are loaded one at a time, as `load(sources[i])`."""
+
+    load: Callable[[Any], bytes]
+    sources: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.load(self.sources[index])
+
+
+@dataclass
+class Camera:
+    times: np.ndarray  # [n], increasing
+    frames: Sequence[bytes]  # n JPEG files; the sequence may load them on demand
+    intrinsics: np.ndarray | None = None  # [3, 3] pinhole matrix, in the stored frames' pixels
+    extrinsics: np.ndarray | None = None  # [4, 4] from camera axes (right, down, forward) to the ego's, z = 0 the road
+
+
+@dataclass
+class Agents:
+    """Other road users, one row per sighting, in time order within each track."""
+
+    times: np.ndarray  # [rows]
+    tracks: np.ndarray  # [rows] integer ids
+    poses: np.ndarray  # [rows, 3] box centres
+    sizes: np.ndarray  # [rows, 3] length, width, height
+    kinds: np.ndarray  # [rows] of Kind
+
+    def select(self, rows: np.ndarray) -> "Agents":
+        return Agents(**{name: column[rows] for name, column in vars(self).items()})
+
+    def at(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Interpolated poses [tracks, times, 3], NaN outside a track's life, with sizes [tracks, 3] and kinds.
+
+        This reads sightings after each time, so it serves scores and targets, never a model's input.
+        """
+        near = self.select((self.times >= times.min() - 2) & (self.times <= times.max() + 2))
+        ids, first = np.unique(near.tracks, return_index=True)
+        poses = np.full((len(ids), len(times), 3), np.nan)
+        for out, track in zip(poses, ids, strict=True):
+            seen = near.tracks == track
+            alive = (times >= near.times[seen][0] - EPS) & (times <= near.times[seen][-1] + EPS)
+            out[alive] = interpolate(near.times[seen], near.poses[seen], times)[alive]
+        return poses, near.sizes[first], near.kinds[first]
+
+
+@dataclass
+class RoadMap:
+    """Polygons as lists of [n, 2] outlines, and lane centrelines in the direction of travel."""
+
+    drivable: list[np.ndarray] = field(default_factory=list)
+    lanes: list[np.ndarray] = field(default_factory=list)
+    intersections: list[np.ndarray] = field(default_factory=list)
+    crossings: list[np.ndarray] = field(default_factory=list)
+    walkways: list[np.ndarray] = field(default_factory=list)
+    centerlines: list[np.ndarray] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Body:
+    """The ego's extent around its pose. The default is nuPlan's car, around its rear axle."""
+
+    front: float = 4.049
+    rear: float = 1.127
+    width: float = 2.297
+
+    def corners(self, poses: np.ndarray) -> np.ndarray:
+        centres = to_world(poses, np.array([(self.front - self.rear) / 2, 0.0, 0.0]))
+        return box_corners(centres, self.front + self.rear, self.width)
+
+
+@dataclass
+class Clip:
+    drive: str  # unique in a dataset; the clips cut from one drive share it
+    times: np.ndarray  # [n], increasing
+    poses: np.ndarray  # [n, 3]
+    cameras: dict[str, Camera] = field(default_factory=dict)
+    log: str = ""  # drives that must share a split, such as twins or the egos of one log; by default the drive
+    split: str = ""  # train, val or test; by default drawn from `log` when written
+    scenario: str = ""
+    marks: dict[str, float] | None = None  # named times at which to plan, such as a benchmark's tokens
+    commands: np.ndarray | None = None  # [n] of Command, from a route and never from the driven future
+    twin_poses: np.ndarray | None = None  # [n, 3] the twin scene's ego, which parts from ours at the mark "decision"
+    stop_line: np.ndarray | None = None  # [2, 2] its ends
+    agents: Agents | None = None
+    map: RoadMap | None = None
+    body: Body = Body()
+    owns: tuple[float, float] = (-math.inf, math.inf)  # its windows' presents; the rest overlaps its neighbours
+
+    def __post_init__(self) -> None:
+        self.log = self.log or self.drive
+
+    def validate(self) -> None:
+        def require(holds: object, fault: str) -> None:
+            if not holds:
+                raise UserError(f"drive {self.drive!r}: {fault}")
+
+        require(len(self.times) >= 2, "it needs at least two poses")
+        require(self.poses.shape == (len(self.times), 3), "it needs one x, y and yaw for each pose time")
+        bad = np.flatnonzero(~np.isfinite(self.poses).all(1) | ~np.isfinite(self.times))
+        require(not len(bad), f"{len(bad)} poses are NaN or infinite, first pose {bad[:1].sum()}. Mend or remove them.")
+        require((np.diff(self.times) > 0).all(), "its pose times must increase")
+        require(self.split in ("", "train", "val", "test"), f"its split is {self.split!r}, not train, val or test")
+        for name, camera in self.cameras.items():
+            require(len(camera.times) == len(camera.frames) > 0, f"camera {name!r} needs frames, and a time for each")
+            require((np.diff(camera.times) > 0).all(), f"the frame times of camera {name!r} must increase")
+
+    def cut(self, length_s: float, overlap_s: float) -> list["Clip"]:
+        """Pieces that own `length_s` each and keep `overlap_s` more on both sides, so that no window is lost."""
+        count = max(1, round((self.times[-1] - self.times[0]) / length_s))
+        edges = [-math.inf, *(float(self.times[0] + length_s * k) for k in range(1, count)), math.inf]
+        return [self._piece(start, end, overlap_s) for start, end in pairwise(edges)]
+
+    def _piece(self, start: float, end: float, overlap_s: float) -> "Clip":
+        low, high = start - overlap_s, end + overlap_s
+
+        def near(times: np.ndarray) -> slice:
+            return slice(int(last_at(times, low)), int(np.searchsorted(times, high)) + 1)
+
+        rows = near(self.times)
+        cameras = {}
+        for name, camera in self.cameras.items():
+            if camera.times[0] <= high and camera.times[-1] >= low:
+                kept = near(camera.times)
+                frames = LazyFrames(camera.frames.__getitem__, range(len(camera.times))[kept])
+                cameras[name] = replace(camera, times=camera.times[kept], frames=frames)
+        return replace(
+            self,
+            times=self.times[rows],
+            poses=self.poses[rows],
+            cameras=cameras,
+            marks=self.marks and {name: time for name, time in self.marks.items() if start <= time < end},
+            commands=None if self.commands is None else self.commands[rows],
+            twin_poses=None if self.twin_poses is None else self.twin_poses[rows],
+            agents=self.agents and self.agents.select((self.agents.times >= low) & (self.agents.times <= high)),
+            owns=(start, end),
+        )

@@ -1,0 +1,97 @@
+"""Reading a dataset: any clip, and any of its frames, by offset."""
+
+import hashlib
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from tokendrive_data.clip import Clip
+from tokendrive_data.errors import UserError
+from tokendrive_data.manifest import FORMAT_VERSION, MANIFEST, Manifest, ShardEntry
+from tokendrive_data.sample import decode_clip
+from tokendrive_data.store import Store
+
+
+def read_manifest(store: Store) -> Manifest:
+    try:
+        with store.open(MANIFEST) as file:
+            manifest = json.load(file)
+        version = manifest["format_version"]
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(
+            f"{store.path} is not a dataset: it has no {MANIFEST}. "
+            "Make one with `tokendrive data import` or `tokendrive data generate`."
+        ) from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{store.path}/{MANIFEST} is damaged ({error!r}). Copy or import the dataset again.") from None
+    if version != FORMAT_VERSION:
+        raise UserError(f"{store.path} has dataset format {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    return manifest
+
+
+def size_faults(store: Store, shards: list[ShardEntry]) -> Iterator[str]:
+    """A tar that was cut short can read without error, so sizes are checked before any sample is."""
+    sizes = store.sizes()
+    for shard in shards:
+        name = f"{shard['name']}.tar"
+        if name not in sizes:
+            yield f"shard {store.path}/{name} is missing"
+        elif sizes[name] != shard["bytes"]:
+            yield f"shard {store.path}/{name} is truncated or changed: {sizes[name]} bytes, not {shard['bytes']}"
+
+
+class Dataset:
+    """The clips of a dataset, numbered in the manifest's order. It holds only arrays, which workers share."""
+
+    def __init__(self, store: Store, manifest: Manifest) -> None:
+        self.store = store
+        shards = manifest["shards"]
+        self.shard_names = [shard["name"] for shard in shards]
+        self._digests = [shard["digest"] for shard in shards]
+        self.digest = hashlib.sha256("".join(self._digests).encode()).hexdigest()[:16]
+        self.shard_of = np.repeat(np.arange(len(shards)), [len(shard["clips"]) for shard in shards])
+        self._rows = np.array([clip["row"] for shard in shards for clip in shard["clips"]])
+
+    @classmethod
+    def open(cls, path: str) -> "Dataset":
+        store = Store(str(path))
+        return cls(store, read_manifest(store))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[Clip]:
+        return map(self.clip, range(len(self)))
+
+    def clip(self, number: int, scene: bool = True) -> Clip:
+        """Frames are read on demand; agents and map only with `scene`."""
+        shard = self.shard_of[number]
+        name = f"{self.shard_names[shard]}.tar"
+        rows = _index(self.store, self.shard_names[shard], self._digests[shard])[self._rows[number] :]
+
+        def read(field: int) -> bytes:
+            offset, size, crc = rows[field].tolist()
+            data = self.store.read(name, offset, size)
+            if zlib.crc32(data) != crc:
+                member = self.store.read(name, offset - 512, 100).rstrip(b"\0").decode(errors="replace")
+                raise UserError(f"shard {self.store.path}/{name}: {member} is corrupt. Copy or import it again.")
+            return data
+
+        return decode_clip(read, scene)
+
+
+@lru_cache(64)
+def _index(store: Store, shard: str, digest: str) -> np.ndarray:
+    name = f"{shard}.index.npy"
+    try:
+        with store.open(name) as file:
+            data = file.read()
+    except FileNotFoundError:
+        data = b""
+    if hashlib.sha256(data).hexdigest() != digest:
+        raise UserError(f"index {store.path}/{name} is missing or corrupt. Copy or import the dataset again.")
+    return np.load(io.BytesIO(data))

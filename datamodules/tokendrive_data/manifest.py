@@ -1,0 +1,68 @@
+"""The manifest: a dataset's shards, and enough about each clip to list its windows without opening a shard."""
+
+from typing import Any, TypedDict
+
+import numpy as np
+
+from tokendrive_data.clip import Clip
+from tokendrive_data.geometry import find_stops
+from tokendrive_data.sample import encode_bounds
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+GAP_STEPS = 3.5  # a sensor has a gap where it is silent for this many of its usual steps...
+GAP_S = 0.35  # ...and for at least this long
+
+Spans = list[tuple[float, float]]
+
+
+class ClipEntry(TypedDict):
+    drive: str
+    log: str
+    scenario: str
+    row: int  # of the clip's first field in its shard's index
+    owns: list[float | None]
+    marks: dict[str, float] | None
+    pose_step: float
+    poses: Spans  # the stretches without a gap
+    cameras: dict[str, Spans]
+    stops: list[tuple[float, float, float | None]]
+    has: list[str]  # of agents, map and commands
+
+
+class ShardEntry(TypedDict):
+    name: str  # NAME.tar holds the samples, and NAME.index.npy each field's offset, size and CRC-32
+    split: str
+    bytes: int
+    digest: str  # SHA-256 of the index
+    clips: list[ClipEntry]
+
+
+class Manifest(TypedDict):
+    format_version: int
+    source: dict[str, Any]  # the importer or generator, and its settings
+    overlap_s: float
+    shards: list[ShardEntry]
+    skipped: dict[str, str]  # what was found and not written, and why
+
+
+def spans(times: np.ndarray) -> Spans:
+    steps = np.diff(times)
+    gaps = np.flatnonzero(steps > max(GAP_STEPS * np.median(steps), GAP_S)) if len(steps) else np.empty(0, int)
+    return list(zip(times[np.r_[0, gaps + 1]].tolist(), times[np.r_[gaps, -1]].tolist(), strict=True))
+
+
+def describe(clip: Clip, row: int = 0) -> ClipEntry:
+    return {
+        "drive": clip.drive,
+        "log": clip.log,
+        "scenario": clip.scenario,
+        "row": row,
+        "owns": encode_bounds(clip.owns),
+        "marks": clip.marks,
+        "pose_step": round(float(np.median(np.diff(clip.times))), 2),
+        "poses": spans(clip.times),
+        "cameras": {name: spans(camera.times) for name, camera in clip.cameras.items()},
+        "stops": find_stops(clip.times, clip.poses),
+        "has": [name for name in ("agents", "map", "commands") if getattr(clip, name) is not None],
+    }

@@ -1,0 +1,106 @@
+"""The window: what a planner sees at one moment of a clip, and what happened next."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from tokendrive_data.clip import Clip, Command, last_at
+from tokendrive_data.errors import UserError
+from tokendrive_data.geometry import interpolate, to_local, wrap
+from tokendrive_data.images import decode_jpeg
+
+DECISION = "decision"  # the mark at which twins part
+
+
+@dataclass(frozen=True)
+class WindowSpec:
+    """What a model reads. Times are seconds from the present."""
+
+    dt: float = 0.1
+    steps: int = 64  # future poses, the first at dt
+    past_dt: float = 0.25
+    past_steps: int = 4  # poses before the present one
+    cameras: tuple[str, ...] = ()
+    size: tuple[int, int] = (0, 0)  # width and height of the frames
+    frame_times: tuple[float, ...] = ()  # oldest first, none after 0
+    future_frame_times: tuple[float, ...] = ()  # a world model's targets
+    command: Literal["route", "future"] = "route"  # "future" reads it off the driven path, and so leaks the answer
+
+    @property
+    def horizon_s(self) -> float:
+        return self.steps * self.dt
+
+
+@dataclass
+class Window:
+    """Arrays in the ego frame of the present. A planner is shown only `past`, `frames` and `command`."""
+
+    past: np.ndarray  # [past_steps + 1, 3] poses, oldest first, ending at the origin
+    frames: np.ndarray  # [times, cameras, height, width, 3] uint8 RGB
+    command: int = Command.UNKNOWN
+    name: str = ""  # keys the sampling noise
+    future: np.ndarray | None = None  # [steps, 3]
+    future_frames: np.ndarray | None = None
+    twin_future: np.ndarray | None = None  # [steps, 3], where the twin scene's ego goes from here
+    clip: Clip | None = None  # for scores and pictures, with...
+    time: float = 0.0  # ...the present, in the clip's time,
+    origin: np.ndarray | None = None  # ...and the ego's world pose
+    mark: str = ""
+
+
+def past_poses(times: np.ndarray, poses: np.ndarray, spec: WindowSpec) -> np.ndarray:
+    """The history that ends at the last of `poses`. Before the first pose, the ego keeps its first velocity."""
+    at = times[-1] - spec.past_dt * np.arange(spec.past_steps, -1, -1)
+    past = interpolate(times, poses, at)
+    if at[0] < times[0] < times[-1]:
+        span = min(spec.past_dt, times[-1] - times[0])
+        first, second = interpolate(times, poses, times[0] + np.array([0, span]))
+        past[:, :2] += np.minimum(at - times[0], 0)[:, None] * (second - first)[:2] / span
+    return to_local(past[-1], past).astype(np.float32)
+
+
+def cut_window(clip: Clip, time: float, spec: WindowSpec, mark: str = "") -> Window:
+    """The present is the last pose at or before `time`, so that no input is interpolated from a later one."""
+    row = int(last_at(clip.times, time))
+    now, origin = float(clip.times[row]), clip.poses[row]
+
+    def future_of(poses: np.ndarray) -> np.ndarray:
+        path = interpolate(clip.times, poses, now + spec.dt * np.arange(spec.steps + 1))
+        return to_local(path[0], path[1:]).astype(np.float32)
+
+    future = future_of(clip.poses)
+    command = Command.UNKNOWN if clip.commands is None else int(clip.commands[row])
+    return Window(
+        past=past_poses(clip.times[: row + 1], clip.poses[: row + 1], spec),
+        frames=_frames(clip, now, spec.frame_times, spec),
+        command=_driven_command(future) if spec.command == "future" else command,
+        name=f"{clip.drive}@{time:.3f}",
+        future=future,
+        future_frames=_frames(clip, now, spec.future_frame_times, spec) if spec.future_frame_times else None,
+        twin_future=future_of(clip.twin_poses) if mark == DECISION and clip.twin_poses is not None else None,
+        clip=clip,
+        time=now,
+        origin=origin,
+        mark=mark,
+    )
+
+
+def _driven_command(future: np.ndarray) -> Command:
+    turn = float(wrap(future[-1:, 2])[0])
+    return Command.STRAIGHT if abs(turn) < 0.35 else Command.LEFT if turn > 0 else Command.RIGHT
+
+
+def _frames(clip: Clip, now: float, times: tuple[float, ...], spec: WindowSpec) -> np.ndarray:
+    width, height = spec.size
+    frames = np.empty((len(times), len(spec.cameras), height, width, 3), np.uint8)
+    for k, name in enumerate(spec.cameras):
+        camera = clip.cameras[name]
+        for out, index in zip(frames[:, k], last_at(camera.times, np.add(now, times)).tolist(), strict=True):
+            try:
+                decode_jpeg(camera.frames[index], out)
+            except ValueError as error:
+                raise UserError(
+                    f"drive {clip.drive!r}: frame {index} of camera {name!r} is corrupt ({error}). Import it again."
+                ) from None
+    return frames

@@ -1,0 +1,3 @@
+from tokendrive.cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""`tokendrive data ...`"""
+
+import typer
+
+app = typer.Typer(help="Make and inspect datasets.", no_args_is_help=True)

@@ -1,0 +1,5 @@
+"""`tokendrive compare` and `tokendrive report`."""
+
+import typer
+
+app = typer.Typer()

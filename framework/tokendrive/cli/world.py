@@ -1,0 +1,5 @@
+"""`tokendrive data generate` and `tokendrive drive`: the generated world."""
+
+import typer
+
+app = typer.Typer()
