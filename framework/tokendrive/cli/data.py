@@ -1,5 +1,64 @@
-"""`tokendrive data ...`"""
+"""`tokendrive data import`, `check` and `view`."""
+
+from collections import Counter
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from tokendrive.cli.common import AsJson, Overrides, print_json, print_table
+from tokendrive_data.errors import UserError
+from tokendrive_data.importers import FORMATS, import_dataset, importer
+
 app = typer.Typer(help="Make and inspect datasets.", no_args_is_help=True)
+DatasetPath = Annotated[str, typer.Argument(metavar="DATASET", help="A dataset's folder.")]
+
+
+@app.command("import")
+def import_(
+    name: Annotated[str, typer.Argument(metavar="FORMAT", help=f"One of {', '.join(FORMATS)}.")],
+    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="The folder to read.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder for the dataset.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Turn recorded drives into a dataset. Run it again to finish an import that stopped.
+
+    Common settings: cameras=[NAME,NAME] max_size=640 fps=0 val_share=0.1 workers=0 skip_bad=false
+    """
+    from tokendrive.settings import merge, parse_overrides
+
+    options = merge(importer(name).Options, parse_overrides(overrides or []))
+    manifest = import_dataset(name, source, out, options)
+    clips = [(clip, shard["split"]) for shard in manifest["shards"] for clip in shard["clips"]]
+    splits = Counter(split for _, split in {(clip["drive"], split) for clip, split in clips})
+    cameras = Counter(name for _, name in {(clip["drive"], name) for clip, _ in clips for name in clip["cameras"]})
+    written, skipped = splits.total(), manifest["skipped"]
+    if as_json:
+        counts = {"found": written + len(skipped), "written": written, "clips": len(clips)}
+        return print_json(counts | {"splits": splits, "cameras": cameras, "skipped": skipped})
+    rows = [("found", written + len(skipped)), ("written", written)]
+    rows += [(f"  in {split}", count) for split, count in sorted(splits.items())]
+    rows += [(f"  with camera {camera}", count) for camera, count in sorted(cameras.items())]
+    rows += [("skipped", len(skipped)), *((f"  {why}", count) for why, count in Counter(skipped.values()).items())]
+    print_table([str(out), "drives"], rows)
+
+
+@app.command()
+def check(dataset: DatasetPath, as_json: AsJson = False) -> None:
+    """Summarise each drive, and find damage, gaps, impossible motion and leaks between splits."""
+    from tokendrive_data.check import DriveSummary, check_dataset
+
+    findings = check_dataset(dataset)
+    if as_json:
+        print_json(asdict(findings))
+    else:
+        rows = []
+        for drive in findings.drives:
+            frames = ", ".join(f"{name} {count}" for name, count in drive.frames.items())
+            rows.append(list((asdict(drive) | {"frames": frames or None}).values()))
+        print_table([field.name for field in fields(DriveSummary)], rows)
+        print("", *findings.problems or ["No problems."], sep="\n")
+    if findings.problems:
+        raise UserError(f"{dataset} has {len(findings.problems)} problems, the first: {findings.problems[0]}")

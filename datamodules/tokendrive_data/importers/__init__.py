@@ -1,0 +1,31 @@
+"""One importer per format. Each has `Options`, and `find_drives(source, options)`, which names a job per drive."""
+
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from tokendrive_data.errors import UserError
+
+if TYPE_CHECKING:
+    from tokendrive_data.importers.common import ImportOptions
+    from tokendrive_data.manifest import Manifest
+
+FORMATS = ("folder", "kitti", "nuscenes", "av2", "navsim", "physical-ai")
+
+
+def importer(name: str) -> ModuleType:
+    if name not in FORMATS:
+        raise UserError(f"there is no format {name!r}. Name one of {', '.join(FORMATS)}.")
+    return import_module(f"{__name__}.{name.replace('-', '_')}")
+
+
+def import_dataset(name: str, source: Path, out: Path, options: "ImportOptions | None" = None) -> "Manifest":
+    """Import the folder `source`, of the format `name`, into the new dataset `out`, or finish doing so."""
+    from tokendrive_data.build import build_dataset
+
+    module = importer(name)
+    options = options or module.Options()
+    if not source.is_dir():
+        raise UserError(f"{source} is not a folder. Name the folder that holds the {name} data.")
+    return build_dataset(out, name, module.find_drives(source, options), options)

@@ -1,0 +1,63 @@
+"""What every importer shares: its settings, its way of failing, and 3D poses."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokendrive_data.build import BuildOptions
+from tokendrive_data.errors import UserError
+
+
+@dataclass
+class ImportOptions(BuildOptions):
+    cameras: list[str] | None = None  # by default all
+    max_size: int = 640  # frames are shrunk until their longer side is at most this many pixels
+    fps: float = 0.0  # thins the frames to this rate; 0 keeps all
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_size < 16 or self.fps < 0:
+            raise UserError("max_size must be at least 16, and fps at least 0")
+
+    def pick(self, cameras: Collection[str]) -> list[str]:
+        """The wanted ones of the source's `cameras`."""
+        for name in self.cameras or ():
+            if name not in cameras:
+                raise UserError(f"cameras: there is no camera {name!r}. There are: {', '.join(cameras) or 'none'}.")
+        return list(cameras if self.cameras is None else self.cameras)
+
+
+@contextmanager
+def reading(file: object) -> Iterator[None]:
+    """Blame `file` for what goes wrong while it is parsed."""
+    try:
+        yield
+    except KeyError as error:
+        raise UserError(f"{file} lacks {error}. Mend it or download it again.") from error
+    except (OSError, ValueError, EOFError, IndexError, TypeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+        raise UserError(f"cannot read {file}: {cause}. Mend it or download it again.") from error
+
+
+def transforms(wxyz: np.ndarray, xyz: np.ndarray) -> np.ndarray:
+    """[..., 4, 4] matrices from quaternions [..., 4] of any length and translations [..., 3]."""
+    w, x, y, z = np.moveaxis(np.asarray(wxyz, float), -1, 0)
+    rows = [
+        [w * w + x * x - y * y - z * z, 2 * (x * y - w * z), 2 * (x * z + w * y)],
+        [2 * (x * y + w * z), w * w - x * x + y * y - z * z, 2 * (y * z - w * x)],
+        [2 * (x * z - w * y), 2 * (y * z + w * x), w * w - x * x - y * y + z * z],
+    ]
+    matrices = np.zeros((*np.shape(w), 4, 4))
+    with np.errstate(invalid="ignore"):  # a zero quaternion gives NaN, which the clip refuses
+        matrices[..., :3, :3] = np.moveaxis(np.array(rows) / (w * w + x * x + y * y + z * z), (0, 1), (-2, -1))
+    matrices[..., :3, 3] = xyz
+    matrices[..., 3, 3] = 1
+    return matrices
+
+
+def planar(matrices: np.ndarray) -> np.ndarray:
+    """The poses [..., 3] of transforms [..., 4, 4], seen from above."""
+    yaw = np.arctan2(matrices[..., 1, 0], matrices[..., 0, 0])
+    return np.stack([matrices[..., 0, 3], matrices[..., 1, 3], yaw], -1)
