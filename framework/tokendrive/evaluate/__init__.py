@@ -1,0 +1,1 @@
+"""A policy and data become one row per window."""

@@ -1,0 +1,192 @@
+"""An evaluation, and the folder that keeps it: `summary.json`, and one row per window in `windows.jsonl`."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokendrive.metrics.names import BEHAVIOR, NAMES
+from tokendrive.metrics.paths import resample
+from tokendrive.plan import Plan
+from tokendrive_data.errors import UserError
+from tokendrive_data.files import atomic_write
+from tokendrive_data.geometry import wrap
+from tokendrive_data.window import Window
+
+FORMAT_VERSION = 1
+SUMMARY, WINDOWS, NAVSIM = "summary.json", "windows.jsonl", "navsim_trajectories.json"
+NAVSIM_TIMES = 0.5 * np.arange(1, 9)
+ALWAYS_SHOWN = ("ade", "fde", *BEHAVIOR)
+CAVEATS = {
+    "command_from_future": "the command was read off the driven future, which leaks the answer",
+    "privileged_input": "the planner read the logged map and boxes, which is privileged input",
+}
+
+Row = dict[str, Any]
+
+
+def make_row(window: Window, clip_number: int, plan: Plan, scores: Mapping[str, float]) -> Row:
+    """Plain values for one window. A score that does not count it is left out."""
+    assert window.clip is not None
+
+    def rounded(poses: Any) -> list[Any]:
+        return np.asarray(poses, float).round(4).tolist()
+
+    def counted(values: Mapping[str, float]) -> dict[str, float]:
+        return {name: round(float(value), 6) for name, value in values.items() if not math.isnan(value)}
+
+    return {
+        "name": window.name,
+        "drive": window.clip.drive,
+        "log": window.clip.log,
+        "scenario": window.clip.scenario,
+        "mark": window.mark,
+        "clip": int(clip_number),
+        "time": float(window.time),
+        **counted(scores),
+        "notes": counted(plan.notes),
+        "dt": float(plan.dt),
+        "plan": rounded(plan.poses),
+        "truth": rounded(window.future),
+        "samples": rounded(plan.samples),
+    }
+
+
+def row_key(row: Row) -> tuple[str, str]:
+    return row["name"], row["mark"]
+
+
+def row_plan(row: Row) -> Plan:
+    poses = np.array(row["plan"])
+    return Plan(poses, np.array(row["samples"]).reshape(-1, *poses.shape), row["dt"], row["notes"])
+
+
+def by_scenario(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """The rows of each named scenario."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["scenario"]].append(row)
+    return {scenario: groups[scenario] for scenario in sorted(groups) if scenario}
+
+
+def caveats(about: Mapping[str, Any]) -> list[str]:
+    """What must be said beside every figure of an evaluation."""
+    return [text for flag, text in CAVEATS.items() if about.get(flag)]
+
+
+def check_destination(folder: Path) -> None:
+    """An evaluation may replace an earlier one, and nothing else."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Name a folder for the evaluation.")
+    if any((folder / name).exists() for name in (SUMMARY, WINDOWS, NAVSIM)):
+        try:
+            _read_summary(folder)
+        except UserError:
+            raise UserError(f"{folder} holds files that the evaluation would overwrite. Name a new folder.") from None
+
+
+@dataclass
+class Evaluation:
+    rows: list[Row]
+    about: dict[str, Any]  # the policy, data and settings, and the flags in CAVEATS
+    expected: int  # windows
+    folder: Path | None = field(default=None, compare=False)  # where it was loaded from
+
+    def __post_init__(self) -> None:
+        for (name, _), count in Counter(map(row_key, self.rows)).items():
+            if count > 1:
+                raise UserError(f"window {name!r} was scored {count} times, so the means would be wrong")
+        if len(self.rows) != self.expected:
+            raise UserError(f"{len(self.rows)} windows were scored and {self.expected} expected. Evaluate again.")
+        self.rows = sorted(self.rows, key=lambda row: (row["clip"], row["time"], row_key(row)))
+
+    def summary(self) -> dict[str, Any]:
+        names = [name for name in NAMES if name in ALWAYS_SHOWN or any(name in row for row in self.rows)]
+        notes = [row["notes"] for row in self.rows]
+        return {
+            "windows": len(self.rows),
+            "expected": self.expected,
+            **_means(self.rows, names),
+            "scenarios": {
+                scenario: {"windows": len(rows), **_means(rows, names)}
+                for scenario, rows in by_scenario(self.rows).items()
+            },
+            "notes": _means(notes, sorted(set().union(*notes)))["metrics"],
+            "caveats": caveats(self.about),
+            "about": self.about,
+        }
+
+    def save(self, folder: Path) -> None:
+        """No file takes its place until all are written."""
+        folder = Path(folder)
+        check_destination(folder)
+        # Through text and back, NaN becomes null, which every JSON reader accepts.
+        summary = json.loads(json.dumps(self.summary()), parse_constant=lambda _: None)
+        files: dict[str, Iterable[str]] = {WINDOWS: (json.dumps(row, separators=(",", ":")) for row in self.rows)}
+        if self.about.get("source") == "navsim" and (trajectories := self.navsim_trajectories()):
+            submission = {"format_version": FORMAT_VERSION, "caveats": caveats(self.about), "poses": trajectories}
+            files[NAVSIM] = [json.dumps(submission)]
+        files[SUMMARY] = [json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2)]
+        with ExitStack() as stack:
+            for name, lines in files.items():
+                file = stack.enter_context(atomic_write(folder / name))
+                file.writelines(f"{line}\n".encode() for line in lines)
+                file.flush()
+        if NAVSIM not in files:
+            (folder / NAVSIM).unlink(missing_ok=True)
+
+    def navsim_trajectories(self) -> dict[str, list[list[float]]]:
+        """NAVSIM's eight poses at 2 Hz, for each window that is at a token and planned for 4 s."""
+        trajectories = {}
+        for row in self.rows:
+            if row["mark"] and len(row["plan"]) * row["dt"] > NAVSIM_TIMES[-1] - 1e-6:
+                poses = resample(np.array(row["plan"]), row["dt"], NAVSIM_TIMES)
+                poses[:, 2] = wrap(poses[:, 2])
+                trajectories[row["mark"]] = poses.round(4).tolist()
+        return trajectories
+
+    @classmethod
+    def load(cls, path: Path | str) -> "Evaluation":
+        """From an evaluation folder, or from a run's newest evaluation."""
+        folder = find_evaluation(Path(path))
+        summary = _read_summary(folder)
+        try:
+            with (folder / WINDOWS).open("rb") as file:
+                return cls([json.loads(line) for line in file], summary["about"], summary["expected"], folder)
+        except (OSError, ValueError, KeyError, TypeError, UserError) as error:
+            raise UserError(f"{folder / WINDOWS} is damaged ({error}). Run `tokendrive eval` again.") from None
+
+
+def find_evaluation(path: Path) -> Path:
+    if (path / SUMMARY).is_file():
+        return path
+    if summaries := list(path.glob(f"eval/*/{SUMMARY}")):
+        return max(summaries, key=lambda file: (file.stat().st_mtime_ns, file)).parent
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder. Name a run, or a folder that `tokendrive eval` wrote.")
+    raise UserError(f"{path} holds no evaluation. Run `tokendrive eval {path}` first.")
+
+
+def _read_summary(folder: Path) -> dict[str, Any]:
+    try:
+        summary = json.loads((folder / SUMMARY).read_bytes())
+        version = summary["format_version"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{folder / SUMMARY} is damaged ({error!r}). Evaluate again, into a new folder.") from None
+    if version != FORMAT_VERSION:
+        raise UserError(f"{folder} has evaluation format {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    return summary
+
+
+def _means(rows: Sequence[Row], names: Sequence[str]) -> dict[str, Any]:
+    columns = {name: [row[name] for row in rows if name in row] for name in names}
+    return {
+        "metrics": {name: math.fsum(values) / len(values) if values else math.nan for name, values in columns.items()},
+        "counts": {name: len(values) for name, values in columns.items()},
+    }

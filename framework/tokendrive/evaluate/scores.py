@@ -1,0 +1,49 @@
+"""Every score that applies to a window and its plan."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tokendrive.metrics import HIGHER_IS_BETTER, NAMES, ScoreOptions, behavior_scores, displacement_scores, twin_scores
+from tokendrive.plan import Plan
+from tokendrive_data.clip import Clip
+from tokendrive_data.errors import UserError
+from tokendrive_data.geometry import to_world
+from tokendrive_data.window import Window
+
+__all__ = ["HIGHER_IS_BETTER", "NAMES", "ScoreOptions", "score_windows"]
+
+
+def score_windows(windows: Sequence[Window], plans: Sequence[Plan], options: ScoreOptions) -> list[dict[str, float]]:
+    """Each window's scores, without those that do not count it. No window's scores depend on another's."""
+    return [_score(window, plan, options) for window, plan in zip(windows, plans, strict=True)]
+
+
+def _score(window: Window, plan: Plan, options: ScoreOptions) -> dict[str, float]:
+    truth, clip = window.future, window.clip
+    if truth is None or truth.shape != plan.poses.shape:
+        wanted = "no logged future" if truth is None else f"a logged future of shape {truth.shape}"
+        raise UserError(f"window {window.name!r} has {wanted}, and a plan of shape {plan.poses.shape}")
+    if not (np.isfinite(plan.poses).all() and np.isfinite(plan.samples).all()):
+        raise UserError(f"the plan for window {window.name!r} holds NaN or infinite values. Did training diverge?")
+
+    batch = displacement_scores(plan.poses[None], truth[None], plan.samples[None])
+    batch |= behavior_scores(plan.poses[None], truth[None], plan.dt, options)
+    if window.twin_future is not None:
+        batch |= twin_scores(plan.poses[None], truth[None], window.twin_future[None], plan.dt, options)
+    scores = {name: value.item() for name, value in batch.items() if not math.isnan(value.item())}
+
+    stop_step = scores.pop("planned_stop_step", None)
+    if clip is not None and window.origin is not None:
+        if stop_step is not None and clip.stop_line is not None:
+            stop = to_world(window.origin, plan.poses[int(stop_step)].astype(float))
+            scores["stop_line_error"] = _stop_line_error(clip, stop)
+    return scores
+
+
+def _stop_line_error(clip: Clip, pose: np.ndarray) -> float:
+    import shapely
+
+    front = to_world(pose, np.array([clip.body.front, 0.0]))
+    return shapely.LineString(clip.stop_line).distance(shapely.Point(front))

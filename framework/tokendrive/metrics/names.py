@@ -1,0 +1,23 @@
+"""Every metric's name, in the order that tables show them."""
+
+DISPLACEMENT = ("ade", "fde", "min_ade_6")
+BEHAVIOR = (
+    "stop_success_rate",
+    "roll_through_rate",
+    "go_success_rate",
+    "decision_success_rate",
+    "stop_position_error",
+    "stop_duration_error",
+)
+DRIVING = ("driving_score", "no_collision", "drivable_area", "time_to_collision", "comfort", "progress")
+NUSCENES = tuple(
+    f"{quantity}_{convention}_{horizon}"
+    for quantity in ("l2", "collision")
+    for convention in ("stp3", "uniad")
+    for horizon in ("1s", "2s", "3s", "avg")
+)
+
+NAMES = (*DISPLACEMENT, *BEHAVIOR, "stop_line_error", "twin_accuracy", *DRIVING, *NUSCENES)
+HIGHER_IS_BETTER = frozenset(
+    ("stop_success_rate", "go_success_rate", "decision_success_rate", "twin_accuracy", *DRIVING)
+)

@@ -1,0 +1,1 @@
+"""Comparisons, pictures and the report page, made from saved evaluations."""
