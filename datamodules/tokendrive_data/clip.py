@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tokendrive_data.errors import UserError
-from tokendrive_data.geometry import box_corners, interpolate, to_world
+from tokendrive_data.geometry import box_corners, to_world, wrap
 
 EPS = 1e-6  # seconds within which two times are one
 
@@ -78,12 +78,18 @@ class Agents:
         This reads sightings after each time, so it serves scores and targets, never a model's input.
         """
         near = self.select((self.times >= times.min() - 2) & (self.times <= times.max() + 2))
-        ids, first = np.unique(near.tracks, return_index=True)
-        poses = np.full((len(ids), len(times), 3), np.nan)
-        for out, track in zip(poses, ids, strict=True):
-            seen = near.tracks == track
-            alive = (times >= near.times[seen][0] - EPS) & (times <= near.times[seen][-1] + EPS)
-            out[alive] = interpolate(near.times[seen], near.poses[seen], times)[alive]
+        near = near.select(np.argsort(near.tracks, kind="stable"))
+        _, first, count = np.unique(near.tracks, return_index=True, return_counts=True)
+        start, end = first[:, None], (first + count - 1)[:, None]
+        # Laid end to end on one clock, all tracks are searched at once.
+        shift = np.arange(len(first)) * (np.ptp(times) + 5) - times.min()
+        before = last_at(near.times + shift.repeat(count), times + shift[:, None]).clip(start, end)
+        after = np.minimum(before + 1, end)
+        share = (times - near.times[before]) / np.maximum(near.times[after] - near.times[before], EPS)
+        change = near.poses[after] - near.poses[before]
+        change[..., 2] = wrap(change[..., 2])
+        poses = near.poses[before] + share.clip(0, 1)[..., None] * change
+        poses[(times < near.times[start] - EPS) | (times > near.times[end] + EPS)] = np.nan
         return poses, near.sizes[first], near.kinds[first]
 
 

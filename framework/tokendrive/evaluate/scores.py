@@ -4,8 +4,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import shapely
 
 from tokendrive.metrics import HIGHER_IS_BETTER, NAMES, ScoreOptions, behavior_scores, displacement_scores, twin_scores
+from tokendrive.metrics.driving import driving_scores
+from tokendrive.metrics.nuscenes import collision_scores, l2_scores
 from tokendrive.plan import Plan
 from tokendrive_data.clip import Clip
 from tokendrive_data.errors import UserError
@@ -35,15 +38,17 @@ def _score(window: Window, plan: Plan, options: ScoreOptions) -> dict[str, float
     scores = {name: value.item() for name, value in batch.items() if not math.isnan(value.item())}
 
     stop_step = scores.pop("planned_stop_step", None)
-    if clip is not None and window.origin is not None:
-        if stop_step is not None and clip.stop_line is not None:
-            stop = to_world(window.origin, plan.poses[int(stop_step)].astype(float))
-            scores["stop_line_error"] = _stop_line_error(clip, stop)
+    scores |= l2_scores(plan.poses, truth, plan.dt)
+    if clip is None or window.origin is None:
+        return scores
+    if stop_step is not None and clip.stop_line is not None:
+        scores["stop_line_error"] = _stop_line_error(clip, to_world(window.origin, plan.poses[int(stop_step)]))
+    if options.scene:
+        scores |= collision_scores(clip.agents, window.time, window.origin, plan.poses, truth, plan.dt)
+        scores |= driving_scores(clip, window.time, plan.poses, truth, plan.dt)
     return scores
 
 
 def _stop_line_error(clip: Clip, pose: np.ndarray) -> float:
-    import shapely
-
     front = to_world(pose, np.array([clip.body.front, 0.0]))
     return shapely.LineString(clip.stop_line).distance(shapely.Point(front))

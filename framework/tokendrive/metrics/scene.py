@@ -1,0 +1,129 @@
+"""Where the ego's box lies among the other road users and on the map, step by step.
+
+Poses are [..., 3] in the clip's world frame: `to_world(window.origin, plan.poses)`.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import shapely
+
+from tokendrive_data.clip import EPS, Agents, RoadMap
+from tokendrive_data.geometry import box_corners
+
+
+@dataclass
+class Traffic:
+    """The other road users at some steps."""
+
+    poses: np.ndarray  # [tracks, steps, 3], NaN where a track is absent
+    sizes: np.ndarray  # [tracks, 3]
+    kinds: np.ndarray  # [tracks]
+
+    @classmethod
+    def at(cls, agents: Agents | None, times: np.ndarray) -> "Traffic | None":
+        """None where the boxes are missing or end too early, since the road would only look empty."""
+        if agents is None or (len(agents.times) and agents.times.max() < times.max() - EPS):
+            return None
+        return cls(*agents.at(times))
+
+    def boxes(self, tracks: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return box_corners(self.poses[tracks, steps], self.sizes[tracks, 0], self.sizes[tracks, 1])
+
+    def near(self, corners: np.ndarray, steps: np.ndarray, reach: float) -> tuple[np.ndarray, np.ndarray]:
+        """Pairs (box, track), in the boxes' order, that may lie within `reach`, for boxes [n, 4, 2] at `steps` [n]."""
+        centres = corners.mean(1)
+        radii = np.hypot(*(corners[:, 0] - centres).T)[:, None] + np.hypot(*self.sizes[:, :2].T) / 2
+        offsets = self.poses[:, steps, :2] - centres
+        box, track = np.nonzero(np.hypot(*offsets.T) <= radii + reach)
+        return box, track
+
+    def contacts(self, corners: np.ndarray, steps: np.ndarray) -> list[tuple[int, int]]:
+        """The pairs (box, track) that touch."""
+        box, track = self.near(corners, steps, 0)
+        touch = shapely.intersects(shapely.polygons(corners[box]), shapely.polygons(self.boxes(track, steps[box])))
+        return list(zip(box[touch].tolist(), track[touch].tolist(), strict=True))
+
+    def clearance(self, corners: np.ndarray, limit: float) -> np.ndarray:
+        """Metres [..., steps] from boxes [..., steps, 4, 2] to the nearest road user: 0 in contact, at most `limit`."""
+        shape, flat = corners.shape[:-2], corners.reshape(-1, 4, 2)
+        steps = np.broadcast_to(np.arange(shape[-1]), shape).ravel()
+        box, track = self.near(flat, steps, limit)
+        gaps = np.full(len(flat), float(limit))
+        others = shapely.polygons(self.boxes(track, steps[box]))
+        np.minimum.at(gaps, box, shapely.distance(shapely.polygons(flat[box]), others))
+        return gaps.reshape(shape)
+
+
+class Road:
+    """A map, indexed. Each layer is built when it is first used."""
+
+    _last: "Road | None" = None
+
+    def __init__(self, road_map: RoadMap) -> None:
+        self.map = road_map
+
+    @classmethod
+    def of(cls, road_map: RoadMap | None) -> "Road | None":
+        """None without a drivable area. A clip's windows come together, so the last index is kept."""
+        if road_map is None or not road_map.drivable:
+            return None
+        if cls._last is None or cls._last.map is not road_map:
+            cls._last = cls(road_map)
+        return cls._last
+
+    @cached_property
+    def _drivable(self) -> shapely.STRtree:
+        return _index([*self.map.drivable, *self.map.intersections, *self.map.lanes])
+
+    @cached_property
+    def _lanes(self) -> shapely.STRtree:
+        return _index(self.map.lanes)
+
+    @cached_property
+    def _intersections(self) -> shapely.STRtree:
+        return _index(self.map.intersections)
+
+    @cached_property
+    def _centerlines(self) -> shapely.STRtree:
+        return shapely.STRtree([shapely.LineString(line) for line in self.map.centerlines if len(line) > 1])
+
+    def off_road(self, corners: np.ndarray) -> np.ndarray:
+        """Whether some corner of each box [..., 4, 2] is outside every drivable polygon."""
+        return np.any(~_covered(self._drivable, corners), -1)
+
+    def in_intersection(self, points: np.ndarray) -> np.ndarray:
+        return _covered(self._intersections, points)
+
+    def straddles(self, corners: np.ndarray) -> bool:
+        """Whether one box [4, 2] has corners in several lanes, and all four in none."""
+        _, held = np.unique(_inside(self._lanes, corners)[1], return_counts=True)
+        return len(held) > 1 and bool(held.max() < 4)
+
+    def lane_center(self, points: np.ndarray) -> np.ndarray:
+        """The nearest point [..., 2] on a centreline. Without centrelines, it is the point itself."""
+        centres = points[..., :2].reshape(-1, 2).astype(float)
+        spots = shapely.points(centres)
+        spot, line = self._centerlines.query_nearest(spots, all_matches=False)
+        links = shapely.shortest_line(self._centerlines.geometries[line], spots[spot])
+        centres[spot] = shapely.get_coordinates(links)[::2]
+        return centres.reshape(*points.shape[:-1], 2)
+
+
+def _index(outlines: list[np.ndarray]) -> shapely.STRtree:
+    return shapely.STRtree([shapely.polygons(outline) for outline in outlines if len(outline) > 2])
+
+
+def _inside(tree: shapely.STRtree, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs (point, polygon) in which the polygon holds the point, for points [n, 2]."""
+    point, polygon = tree.query(shapely.points(points))
+    polygons = tree.geometries[polygon]
+    shapely.prepare(polygons)
+    holds = shapely.intersects_xy(polygons, points[point])
+    return point[holds], polygon[holds]
+
+
+def _covered(tree: shapely.STRtree, points: np.ndarray) -> np.ndarray:
+    flat = points[..., :2].reshape(-1, 2)
+    return np.bincount(_inside(tree, flat)[0], minlength=len(flat)).reshape(points.shape[:-1]) > 0
