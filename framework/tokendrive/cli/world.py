@@ -1,5 +1,33 @@
 """`tokendrive data generate` and `tokendrive drive`: the generated world."""
 
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from tokendrive.cli import data
+from tokendrive.cli.common import AsJson, Overrides, print_json, print_table
+
 app = typer.Typer()
+
+
+@data.app.command()
+def generate(
+    out: Annotated[Path, typer.Argument(help="A new folder.")], overrides: Overrides = None, as_json: AsJson = False
+) -> None:
+    """Generate the memory benchmark: twin scenes at junctions, and ordinary driving.
+
+    Settings: clips, seed, scenarios, cameras, width, height, until, val_share, workers.
+    """
+    from tokendrive.settings import merge, parse_overrides
+    from tokendrive_data import world
+
+    options = merge(world.WorldOptions, parse_overrides(overrides or []))
+    shards = world.generate(out, options)["shards"]
+    counts = Counter((clip["scenario"], shard["split"]) for shard in shards for clip in shard["clips"])
+    clips = {name: {split: counts[name, split] for split in ("train", "val")} for name in options.scenarios}
+    if as_json:
+        print_json({"path": str(out), "clips": clips})
+    else:
+        print_table(["scenario", "train clips", "val clips"], [[name, *row.values()] for name, row in clips.items()])

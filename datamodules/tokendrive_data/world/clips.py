@@ -1,0 +1,99 @@
+"""Filming the expert's drives, and writing them as a dataset."""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from tokendrive_data.build import BuildOptions, Job, build_dataset
+from tokendrive_data.clip import Agents, Camera, Clip, Kind
+from tokendrive_data.errors import UserError
+from tokendrive_data.manifest import Manifest
+from tokendrive_data.window import DECISION
+from tokendrive_data.world.render import Renderer, check_rig, extrinsics, intrinsics
+from tokendrive_data.world.scenarios import BODY, FRAME_S, SCENARIOS, Scene, check_scenarios, draw_pair
+from tokendrive_data.world.shapes import vehicle
+from tokendrive_data.world.traffic import DT, TICK, Traffic
+
+HORIZON_S = 6.5  # of poses after the last frame
+MAX_CLIPS = 1_000_000
+
+
+@dataclass
+class WorldOptions(BuildOptions):
+    clips: int = 1200  # they come in twos, so an odd number is rounded up
+    seed: int = 0
+    scenarios: list[str] = field(default_factory=lambda: list(SCENARIOS))  # in equal shares
+    cameras: list[str] = field(default_factory=lambda: ["front_left", "front_right"])
+    width: int = 128
+    height: int = 64
+    until: Literal["exit", "decision"] = "exit"  # where the frames end; an ordinary clip's decision is its last mark
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (1 <= self.clips <= MAX_CLIPS and self.seed >= 0):
+            raise UserError(f"clips must be from 1 to {MAX_CLIPS:,}, and seed at least 0")
+        check_scenarios(self.scenarios)
+        check_rig(self.cameras, self.width, self.height)
+
+
+def generate(out: Path, options: WorldOptions) -> Manifest:
+    """Write a dataset to `out`. The same options give the same bytes, and more clips add to the same first ones."""
+    jobs: dict[str, Job] = {}
+    for pair in range(math.ceil(options.clips / 2)):
+        index, place = divmod(pair, len(options.scenarios))
+        # Validation pairs are evenly spaced and start early, so that even two pairs fill both splits.
+        count = index - (place != 1)
+        split = "val" if math.ceil((count + 1) * options.val_share) > math.ceil(count * options.val_share) else "train"
+        scenario = options.scenarios[place]
+        jobs[f"{scenario}-{index}"] = partial(film_pair, scenario, index, options, split)
+    return build_dataset(out, "generated", jobs, options)
+
+
+def film_pair(scenario: str, index: int, options: WorldOptions, split: str = "") -> list[Clip]:
+    takes = draw_pair(scenario, options.seed, index)
+    ends = [_last_frame(scene, drive, options) for scene, drive in takes]
+    clips, renderer = [], None
+    for (scene, drive), end in zip(takes, ends, strict=True):
+        if renderer is None or renderer.scenery is not scene.scenery:
+            renderer = Renderer(scene.scenery, options.cameras, options.width, options.height)
+        poses = drive.run_to((max(ends) if DECISION in scene.marks else end) + HORIZON_S).poses()
+        times = np.arange(len(poses)) / round(1 / DT)
+        filmed = slice(0, round(end / DT) + 1, TICK)
+        frames = renderer.film(poses[filmed], [vehicle(car.size, car.colour) for car in scene.cars[1:]])
+        lens = intrinsics(options.width, options.height)
+        clip = Clip(
+            drive=scene.name,
+            times=times,
+            poses=poses[:, 0],
+            cameras={name: Camera(times[filmed], jpegs, lens, extrinsics(name)) for name, jpegs in frames.items()},
+            log=scene.log,
+            split=split,
+            scenario=scenario,
+            marks=scene.marks,
+            commands=np.full(len(times), scene.command),
+            stop_line=scene.stop_line,
+            agents=_agents(scene, times[::TICK], poses[::TICK, 1:]),
+            map=scene.junction.map,
+            body=BODY,
+        )
+        clips.append(clip)
+    if clips[0].log == clips[1].log:
+        clips[0].twin_poses, clips[1].twin_poses = clips[1].poses, clips[0].poses
+    return clips
+
+
+def _last_frame(scene: Scene, drive: Traffic, options: WorldOptions) -> float:
+    if options.until == "decision":
+        return max(scene.marks.values())
+    return math.ceil(drive.run_until(lambda ego: ego.s >= scene.goal).steps / TICK) * FRAME_S
+
+
+def _agents(scene: Scene, times: np.ndarray, poses: np.ndarray) -> Agents:
+    tracks = np.tile(np.arange(poses.shape[1]), len(times))
+    sizes = np.array([car.size for car in scene.cars])[1:][tracks]
+    kinds = np.full(len(tracks), Kind.VEHICLE)
+    return Agents(np.repeat(times, poses.shape[1]), tracks, poses.reshape(-1, 3), sizes, kinds)

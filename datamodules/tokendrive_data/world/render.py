@@ -1,0 +1,155 @@
+"""Perspective pictures of a scene. The geometry of all frames is done at once, and Pillow fills the polygons."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from tokendrive_data.errors import UserError
+from tokendrive_data.geometry import to_local, to_world
+from tokendrive_data.images import encode_jpeg
+from tokendrive_data.world.scenery import Scenery
+from tokendrive_data.world.shapes import Shape
+from tokendrive_data.world.sight import MAST, from_mast, layers
+
+# Each camera's yaw in degrees. All have a 90 degree field across, and square pixels.
+CAMERAS = {"front_left": 40, "front_right": -40, "front": 0, "left": 90, "right": -90, "rear": 180}
+PITCH = math.radians(8)  # downwards
+NEAR_M = 0.3
+OVERSAMPLE = 2
+MAX_PIXELS = 2048  # a side
+BATCH = 128  # frames whose geometry is in memory at once
+
+Polygons = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # points [3, n], and each one's count, ink and frame
+
+
+def check_rig(cameras: Sequence[str], width: int, height: int) -> None:
+    for name in cameras:
+        if name not in CAMERAS:
+            raise UserError(f"the generated world has no camera {name!r}. Its cameras are {', '.join(CAMERAS)}.")
+    if not (8 <= width <= MAX_PIXELS and 8 <= height <= MAX_PIXELS):
+        raise UserError(f"width and height must be from 8 to {MAX_PIXELS}, not {width} and {height}")
+
+
+def intrinsics(width: int, height: int) -> np.ndarray:
+    return np.array([[width / 2, 0, width / 2], [0, width / 2, height / 2], [0, 0, 1]])
+
+
+def extrinsics(camera: str) -> np.ndarray:
+    yaw = math.radians(CAMERAS[camera])
+    cos, sin, level, dip = math.cos(yaw), math.sin(yaw), math.cos(PITCH), math.sin(PITCH)
+    right, down, forward = (sin, -cos, 0), (-dip * cos, -dip * sin, -level), (level * cos, level * sin, -dip)
+    return np.vstack([np.array([right, down, forward, MAST]).T, [0, 0, 0, 1]])
+
+
+class Renderer:
+    """Films one scenery. A picture that it has made before, as twins' pictures often are, is not made again."""
+
+    def __init__(self, scenery: Scenery, cameras: Sequence[str], width: int, height: int) -> None:
+        self.scenery, self.cameras = scenery, cameras
+        self._size = (OVERSAMPLE * width, OVERSAMPLE * height)
+        self._paint = np.concatenate([outline for outline, _ in scenery.paint])
+        self._paint_counts = np.array([len(outline) for outline, _ in scenery.paint])
+        self._paint_inks = self._inks(np.array([colour for _, colour in scenery.paint]))
+        self._made: dict[bytes, bytes] = {}
+        below = (np.arange(self._size[1])[:, None] + 0.5 - self._size[1] / 2) / (self._size[0] / 2) + math.tan(PITCH)
+        haze = np.where(below < 0, 0.7 * np.exp(8 * np.minimum(below, 0)), 0.3 * np.exp(-20 * np.abs(below)))
+        rows = (1 - haze) * np.where(below < 0, scenery.sky, scenery.ground) + haze * 215
+        column = Image.fromarray(np.minimum(rows * scenery.light, 255).astype(np.uint8)[:, None])
+        self._backdrop = column.resize(self._size, Image.Resampling.NEAREST)
+
+    def film(self, poses: np.ndarray, vehicles: Sequence[Shape]) -> dict[str, list[bytes]]:
+        """Each camera's JPEG frames, for poses [frames, cars, 3] of the ego and then of the `vehicles`."""
+        frames: dict[str, list[bytes]] = {name: [] for name in self.cameras}
+        for start in range(0, len(poses), BATCH):
+            batch = poses[start : start + BATCH]
+            polygons = self._polygons(batch, vehicles)
+            for name, jpegs in frames.items():
+                jpegs += self._fill(_project(polygons, name, *self._size), len(batch))
+        return frames
+
+    def _inks(self, colours: np.ndarray) -> np.ndarray:
+        red, green, blue = np.minimum(colours * self.scenery.light, 255).astype(np.int32).T
+        return red | green << 8 | blue << 16
+
+    def _polygons(self, poses: np.ndarray, vehicles: Sequence[Shape]) -> Polygons:
+        """The ground's polygons, then the faces that turn towards the mast, far to near, in the mast's frame."""
+        count, ego = len(poses), poses[:, 0]
+        shapes = [*(shape for _, shape in self.scenery.props), *vehicles]
+        standing = np.tile(np.reshape([pose for pose, _ in self.scenery.props], (-1, 3)), (count, 1, 1))
+        places = from_mast(ego, np.concatenate([standing, poses[:, 1:]], 1))
+        order = layers(places, np.array([s.size for s in shapes]), np.array([s.solid for s in shapes]))
+
+        faces = np.concatenate([shape.faces for shape in shapes]) - [0, 0, MAST[2]]
+        owner = np.repeat(np.arange(len(shapes)), [len(shape.faces) for shape in shapes])
+        normals = np.cross(faces[:, 2] - faces[:, 0], faces[:, 3] - faces[:, 1])
+        normals /= np.linalg.norm(normals, axis=1, keepdims=True)
+        eye = to_local(places, np.zeros(2))[:, owner]
+        facing = eye[..., 0] * normals[:, 0] + eye[..., 1] * normals[:, 1] > (faces[:, 0] * normals).sum(1)
+        frame, face = np.nonzero(facing & (order[:, owner] >= 0))
+        painted = np.argsort(order[frame, owner[face]], kind="stable")
+        frame, face = frame[painted], face[painted]
+        place, normal = places[frame, owner[face]], normals[face]
+        corners = np.dstack([to_world(place[:, None], faces[face, :, :2]), faces[face, :, 2]])
+        sun, yaw = self.scenery.sun, place[:, 2] + ego[frame, 2]
+        cos, sin = np.cos(yaw), np.sin(yaw)
+        lit = normal[:, 0] * (sun[0] * cos + sun[1] * sin) + normal[:, 1] * (sun[1] * cos - sun[0] * sin)
+        shade = 0.85 + 0.2 * (lit + normal[:, 2] * sun[2])
+        inks = self._inks(np.concatenate([shape.colours for shape in shapes])[face] * shade[:, None])
+
+        paint = to_local(ego[:, None], self._paint).reshape(-1, 2) - MAST[:2]
+        points = np.concatenate([np.c_[paint, np.full(len(paint), -MAST[2])], corners.reshape(-1, 3)])
+        return (
+            np.ascontiguousarray(points.T, np.float32),
+            np.concatenate([np.tile(self._paint_counts, count), np.full(len(face), 4)]),
+            np.concatenate([np.tile(self._paint_inks, count), inks]),
+            np.concatenate([np.repeat(np.arange(count), len(self._paint_counts)), frame]),
+        )
+
+    def _fill(self, polygons: Polygons, count: int) -> list[bytes]:
+        pixels, counts, inks, frames = polygons
+        edges = np.r_[0, 2 * counts.cumsum()]
+        flat = pixels.T.reshape(-1)
+        jpegs = []
+        for first, last in pairwise(np.searchsorted(frames, np.arange(count + 1)).tolist()):
+            xy = flat[edges[first] : edges[last]]
+            key = xy.tobytes() + inks[first:last].tobytes()
+            if key not in self._made:
+                image, values = self._backdrop.copy(), xy.tolist()
+                fill = ImageDraw.Draw(image).polygon
+                spans = pairwise((edges[first : last + 1] - edges[first]).tolist())
+                for (start, end), ink in zip(spans, inks[first:last].tolist(), strict=True):
+                    fill(values[start:end], ink)
+                self._made[key] = encode_jpeg(np.asarray(image.reduce(OVERSAMPLE)))
+            jpegs.append(self._made[key])
+        return jpegs
+
+
+def _project(polygons: Polygons, camera: str, width: int, height: int) -> Polygons:
+    """The polygons that a camera sees, frame by frame, cut at its near plane and with points [2, n] in pixels."""
+    points, counts, inks, frames = polygons
+    # No matrix product: its rounding may depend on where in the array a point lies.
+    axes = extrinsics(camera)[:3, :3].T.tolist()
+    x, y, z = points = np.stack([a * points[0] + b * points[1] + c * points[2] for a, b, c in axes])
+    starts = counts.cumsum() - counts
+    beyond = (z < NEAR_M, x > z, -x > z, y > z * (height / width))
+    outside = sum(side.view(np.uint8) << bit for bit, side in enumerate(beyond))
+    seen = np.flatnonzero(np.bitwise_and.reduceat(outside, starts) == 0)
+    seen = seen[np.argsort(frames[seen], kind="stable")]
+
+    counts = counts[seen]
+    firsts = counts.cumsum() - counts
+    points = points.take(np.repeat(starts[seen] - firsts, counts) + np.arange(counts.sum()), 1)
+    following = np.arange(1, points.shape[1] + 1)
+    following[firsts + counts - 1] = firsts
+    inside = points[2] >= NEAR_M
+    crossing = inside != inside[following]
+    # Each corner gives itself if it is in front of the plane, and then the point where its edge crosses the plane.
+    given = inside.astype(int) + crossing
+    start, end = points[:, crossing], points[:, following[crossing]]
+    points = np.repeat(points, given, 1)
+    points[:, given.cumsum()[crossing] - 1] = start + (end - start) * (NEAR_M - start[2]) / (end[2] - start[2])
+    pixels = np.floor(points[:2] / points[2] * (width / 2) + np.float32([[width / 2], [height / 2]]))
+    return pixels, np.add.reduceat(given, firsts), inks[seen], frames[seen]
