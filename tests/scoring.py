@@ -39,4 +39,4 @@ def evaluation(clips, planner=lambda window: window.future, times=(0.0,), spec=N
             window = cut_window(clip, time, spec, mark)
             planned = plan(planner(window), spec.dt, samples=6)
             rows.append(make_row(window, number, planned, score_windows([window], [planned], ScoreOptions())[0]))
-    return Evaluation(rows, {"policy": "test", "spec": vars(spec), **about}, len(rows))
+    return Evaluation(rows, {"policy": "test", **about}, len(rows))

@@ -1,5 +1,71 @@
 """`tokendrive compare` and `tokendrive report`."""
 
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
+from tokendrive.cli.common import AsJson, print_json, print_table
+from tokendrive_data.errors import UserError
+
 app = typer.Typer()
+RUN_HELP = "A run, which stands for its newest evaluation, or an evaluation's own folder."
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN RUN...", help=RUN_HELP)], as_json: AsJson = False
+) -> None:
+    """Give each run's difference from the first, on the same windows, with bootstrap intervals."""
+    from tokendrive.evaluate.results import Evaluation
+    from tokendrive.report import compare as comparison
+    from tokendrive.report.bootstrap import FEW_LOGS
+
+    if len(runs) < 2:
+        raise UserError("name at least two runs. The first is the baseline.")
+    names = [f"{run} ({k + 1})" if run in runs[:k] else str(run) for k, run in enumerate(runs)]
+    evaluations = {name: Evaluation.load(run) for name, run in zip(names, runs, strict=True)}
+    result = comparison.compare(evaluations)
+    if as_json:
+        return print_json(result)
+
+    for letter, (name, evaluation) in enumerate(evaluations.items()):
+        print(f"#{letter + 1}  {evaluation.folder}", *result["caveats"][name], sep="\n    Note: ")
+    scenarios = result["scenarios"].items()
+    tables = [("all", result), *((name, table) for name, table in scenarios if table["windows"] < result["windows"])]
+    for title, table in tables:
+        print(f"\n{title}: {table['windows']} windows from {table['logs']} logs")
+        _print_differences(names, table["metrics"])
+    print(f"\nDifferences are over the windows that count in both runs (n), with {result['level']:.0%} intervals.")
+    if any(table["logs"] < FEW_LOGS for _, table in tables):
+        print(f"Intervals resample whole logs: one log gives none, and fewer than {FEW_LOGS} give rough ones.")
+
+
+def _print_differences(names: list[str], metrics: dict[str, Any]) -> None:
+    header = ["metric", "#1"]
+    for number in range(2, len(names) + 1):
+        header += [f"#{number}", f"#{number} - #1", "interval", "n", ""]
+    rows = []
+    for metric, figures in metrics.items():
+        rows.append([metric, figures["means"][names[0]]])
+        for name, found in figures["differences"].items():
+            difference = f"{found['mean']:+.3f}" if found["windows"] else None
+            interval = None if math.isnan(found["low"]) else f"{found['low']:+.3f} to {found['high']:+.3f}"
+            rows[-1] += [figures["means"][name], difference, interval, found["windows"], found["verdict"]]
+    print_table(header, rows)
+
+
+@app.command()
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help=RUN_HELP)],
+    out: Annotated[Path | None, typer.Option(help="The page to write. By default, RUN/report.html.")] = None,
+    worst: Annotated[int, typer.Option(min=0, max=100, help="How many of the worst windows to draw.")] = 8,
+    by: Annotated[str, typer.Option(metavar="METRIC", help="The metric that ranks them.")] = "ade",
+) -> None:
+    """Write one self-contained page: metrics, training curves and the worst cases."""
+    from tokendrive.report.page import write_report
+
+    out = out or run / "report.html"
+    write_report(run, out, worst, by)
+    print(out)

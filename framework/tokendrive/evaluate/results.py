@@ -21,11 +21,13 @@ from tokendrive_data.window import Window
 
 FORMAT_VERSION = 1
 SUMMARY, WINDOWS, NAVSIM = "summary.json", "windows.jsonl", "navsim_trajectories.json"
+NAVSIM_SCRIPT = "navsim_submission.py"
 NAVSIM_TIMES = 0.5 * np.arange(1, 9)
 ALWAYS_SHOWN = ("ade", "fde", *BEHAVIOR)
 CAVEATS = {
     "command_from_future": "the command was read off the driven future, which leaks the answer",
     "privileged_input": "the planner read the logged map and boxes, which is privileged input",
+    "training_data": "the policy was trained on these windows, so the figures say nothing of how it generalises",
 }
 
 Row = dict[str, Any]
@@ -84,7 +86,7 @@ def check_destination(folder: Path) -> None:
     """An evaluation may replace an earlier one, and nothing else."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Name a folder for the evaluation.")
-    if any((folder / name).exists() for name in (SUMMARY, WINDOWS, NAVSIM)):
+    if any((folder / name).exists() for name in (SUMMARY, WINDOWS, NAVSIM, NAVSIM_SCRIPT)):
         try:
             _read_summary(folder)
         except UserError:
@@ -132,6 +134,7 @@ class Evaluation:
         if self.about.get("source") == "navsim" and (trajectories := self.navsim_trajectories()):
             submission = {"format_version": FORMAT_VERSION, "caveats": caveats(self.about), "poses": trajectories}
             files[NAVSIM] = [json.dumps(submission)]
+            files[NAVSIM_SCRIPT] = Path(__file__).with_name(NAVSIM_SCRIPT).read_text().splitlines()
         files[SUMMARY] = [json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2)]
         with ExitStack() as stack:
             for name, lines in files.items():

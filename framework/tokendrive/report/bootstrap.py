@@ -1,10 +1,13 @@
 """Confidence intervals for a mean over windows, which are independent only from one log to the next."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import stdtrit
+
+from tokendrive.evaluate.results import Row
 
 LEVEL = 0.95
 RESAMPLES = 2000
@@ -20,7 +23,12 @@ class Estimate:
     logs: int
 
 
-def estimate(values: np.ndarray, logs: np.ndarray, level: float = LEVEL) -> Estimate:
+def column(rows: Sequence[Row], name: str) -> np.ndarray:
+    """A score of each row, which is NaN where it does not count."""
+    return np.array([row.get(name, math.nan) for row in rows], float)
+
+
+def estimate(values: np.ndarray, logs: np.ndarray) -> Estimate:
     """The mean of the values that are not NaN, with an interval from resampling whole logs.
 
     The plain percentile interval is too narrow when logs are few or unequal, so this one is the bootstrap's standard
@@ -37,5 +45,5 @@ def estimate(values: np.ndarray, logs: np.ndarray, level: float = LEVEL) -> Esti
     draws = (rng.integers(len(sizes), size=(100, len(sizes))) for _ in range(RESAMPLES // 100))
     means = np.concatenate([sums[drawn].sum(1) / sizes[drawn].sum(1) for drawn in draws])
     effective = max(sizes.sum() ** 2 / np.square(sizes).sum(), 2)
-    reach = float(stdtrit(effective - 1, (1 + level) / 2) * means.std() * math.sqrt(len(sizes) / (len(sizes) - 1)))
+    reach = float(stdtrit(effective - 1, (1 + LEVEL) / 2) * means.std() * math.sqrt(len(sizes) / (len(sizes) - 1)))
     return Estimate(mean, mean - reach, mean + reach, len(log), len(sizes))

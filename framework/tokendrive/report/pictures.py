@@ -69,11 +69,11 @@ def draw_speeds(ax: Axes, window: Window, plans: Mapping[str, Plan], samples: bo
         draw(window.future, next(iter(plans.values())).dt, color=next(colors), linewidth=5, alpha=0.45)
     for plan, color in zip(plans.values(), colors, strict=False):
         draw(plan.poses, plan.dt, color=color, linewidth=1.8, zorder=3)
-        if samples and _varied(plan):
-            draw(plan.samples, plan.dt, color=color, linewidth=0.7, alpha=0.3)
+    for plan, color in zip(filter(_varied, plans.values() if samples else []), colors, strict=False):
+        draw(plan.samples, plan.dt, color=color, linewidth=0.8, alpha=0.5)
     ax.axhspan(0, STOPPED_MPS, color="#eef0f2", zorder=0, linewidth=0)
     top = max(2.0, 1.08 * ax.dataLim.ymax)
-    ax.set(xlabel="seconds from now", ylabel="speed (m/s)", xlim=(0, None), ylim=(-0.03 * top, top))
+    ax.set(xlabel="seconds from now", ylabel="speed (m/s)", xlim=(0, max(ax.dataLim.xmax, 1)), ylim=(-0.03 * top, top))
 
 
 def frame_at(camera: Camera, time: float) -> np.ndarray:

@@ -1,0 +1,83 @@
+"""Paired differences between evaluations of the same windows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from tokendrive.evaluate.results import Evaluation, Row, by_scenario, caveats, row_key
+from tokendrive.metrics.names import HIGHER_IS_BETTER, NAMES
+from tokendrive.report.bootstrap import FEW_LOGS, LEVEL, column, estimate
+from tokendrive_data.errors import UserError
+
+
+def compare(evaluations: Mapping[str, Evaluation]) -> dict[str, Any]:
+    """Each later evaluation less the first, overall and by scenario, over the windows that count in both."""
+    (first, baseline), *others = evaluations.items()
+    for name, other in others:
+        if fault := _mismatch(baseline, other):
+            raise UserError(f"{first} and {name} cannot be compared: {fault}")
+    rows = {name: {row_key(row): row for row in evaluation.rows} for name, evaluation in evaluations.items()}
+
+    def table(group: Sequence[Row]) -> dict[str, Any]:
+        logs = np.array([row["log"] for row in group])
+        paired = {name: [rows[name][row_key(row)] for row in group] for name in evaluations}
+        metrics = {}
+        for metric in NAMES:
+            values = {name: column(paired[name], metric) for name in evaluations}
+            if not np.isnan(list(values.values())).all():
+                metrics[metric] = {
+                    "means": {name: _mean(scores) for name, scores in values.items()},
+                    "differences": {
+                        name: _difference(metric, values[name] - values[first], logs) for name, _ in others
+                    },
+                }
+        return {"windows": len(group), "logs": len(set(logs)), "metrics": metrics}
+
+    return {
+        "runs": list(evaluations),
+        "level": LEVEL,
+        **table(baseline.rows),
+        "scenarios": {scenario: table(group) for scenario, group in by_scenario(baseline.rows).items()},
+        "caveats": {name: caveats(evaluation.about) for name, evaluation in evaluations.items()},
+    }
+
+
+def _mean(values: np.ndarray) -> float:
+    return math.nan if np.isnan(values).all() else float(np.nanmean(values))
+
+
+def _difference(metric: str, differences: np.ndarray, logs: np.ndarray) -> dict[str, Any]:
+    found = estimate(differences, logs)
+    verdict = ""
+    # A few logs that happen to agree exactly give an interval of no width, which proves nothing.
+    if (found.low > 0 or found.high < 0) and (found.high - found.low > 1e-9 or found.logs >= FEW_LOGS):
+        verdict = "better" if (found.mean > 0) == (metric in HIGHER_IS_BETTER) else "worse"
+    return asdict(found) | {"verdict": verdict}
+
+
+def _mismatch(first: Evaluation, second: Evaluation) -> str:
+    def horizon(evaluation: Evaluation) -> str:
+        shapes = {(len(row["truth"]), row["dt"]) for row in evaluation.rows}
+        return " and ".join(f"{steps} steps of {dt:g} s" for steps, dt in sorted(shapes))
+
+    def thresholds(evaluation: Evaluation) -> dict[str, Any]:
+        options = evaluation.about.get("settings", {}).get("metrics", {})
+        return {key: value for key, value in options.items() if key != "scene"}
+
+    if first.about.get("data_digest") != second.about.get("data_digest"):
+        paths = " and ".join(f"{e.about.get('data')} ({e.about.get('data_digest')})" for e in (first, second))
+        return f"they were scored on different data, {paths}. Evaluate both with the same data.path."
+    if horizon(first) != horizon(second):
+        return f"their horizons differ, {horizon(first)} against {horizon(second)}. Evaluate both over the same one."
+    if alone := {*map(row_key, first.rows)} ^ {*map(row_key, second.rows)}:
+        return (
+            f"they were scored on different windows, {len(first.rows)} and {len(second.rows)}, and only one has "
+            f"{min(alone)[0]!r}. Evaluate both with the same data.* settings."
+        )
+    for key, value in thresholds(first).items():
+        if (other := thresholds(second).get(key, value)) != value:
+            return f"metrics.{key} is {value} in one and {other} in the other. Evaluate both with the same."
+    return ""

@@ -1,0 +1,122 @@
+"""The report: one HTML page with no script, and every picture inside it."""
+
+import base64
+import io
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
+
+from tokendrive.evaluate.results import SUMMARY, Evaluation, Row, by_scenario, row_plan
+from tokendrive.metrics.names import HIGHER_IS_BETTER, NAMES, NUSCENES
+from tokendrive.report.bootstrap import FEW_LOGS, LEVEL, column, estimate
+from tokendrive.report.curves import curves_picture, read_curves
+from tokendrive.report.pictures import plan_picture
+from tokendrive_data.dataset import Dataset
+from tokendrive_data.errors import UserError
+from tokendrive_data.files import write_bytes
+from tokendrive_data.progress import say, track
+from tokendrive_data.window import Window, WindowSpec, cut_window
+
+SIGNATURE = b"<!doctype html>\n<!-- tokendrive report -->"
+
+
+def write_report(path: Path, out: Path, worst: int = 8, by: str = "ade") -> None:
+    """Report on a run or an evaluation. The page may replace an earlier report, and nothing else."""
+    if out.exists() and not _is_report(out):
+        raise UserError(f"{out} exists and is not a report. Name a new file with --out.")
+    run = path.resolve().parent.parent if (path / SUMMARY).exists() and path.resolve().parent.name == "eval" else path
+    log, config = run / "metrics.jsonl", run / "config.yaml"
+    values: dict[str, Any] = {"title": str(path), "summary": None}
+    if not log.exists() or (path / SUMMARY).exists() or any(path.glob(f"eval/*/{SUMMARY}")):
+        values |= _results(Evaluation.load(path), worst, by)
+    else:
+        say(f"{path} has no evaluation, so the page has only curves. `tokendrive eval {path}` makes one.")
+    stages = read_curves(log) if log.exists() else {}
+    values["curves"] = {stage: _embedded(curves_picture(curves)) for stage, curves in stages.items()}
+    values["config"] = config.read_text("utf-8", "replace") if config.exists() else ""
+
+    templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined)
+    templates.filters["figure"] = lambda value: "\N{EN DASH}" if math.isnan(value) else f"{value:.3f}"
+    write_bytes(out, templates.get_template("page.html").render(values).encode(errors="replace"))
+
+
+def worst_rows(rows: Sequence[Row], metric: str, count: int) -> list[Row]:
+    """Worst first, with ties going to the larger ADE. Windows that overlap a worse one are passed over."""
+    sign = 1 if metric in HIGHER_IS_BETTER else -1
+    chosen: list[Row] = []
+    for row in sorted((row for row in rows if metric in row), key=lambda row: (sign * row[metric], -row["ade"])):
+        span = len(row["truth"]) * row["dt"] / 2
+        if len(chosen) == count:
+            break
+        if all(other["drive"] != row["drive"] or abs(other["time"] - row["time"]) >= span for other in chosen):
+            chosen.append(row)
+    return chosen
+
+
+def _is_report(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(SIGNATURE)) == SIGNATURE
+    except OSError:
+        return False
+
+
+def _results(evaluation: Evaluation, worst: int, by: str) -> dict[str, Any]:
+    summary, rows = evaluation.summary(), evaluation.rows
+    counted = [name for name in NAMES if summary["counts"].get(name)]
+    if by not in counted:
+        raise UserError(f"--by {by}: no window has that score. Choose from {', '.join(counted)}.")
+    logs = np.array([row["log"] for row in rows])
+    chosen = worst_rows(rows, by, worst)
+    windows, missing = _windows(evaluation, chosen)
+    cases = [
+        {"row": row, "picture": _embedded(plan_picture(window, {"plan": row_plan(row)}))}
+        for row, window in track(zip(chosen, windows, strict=True), "report: pictures", len(chosen))
+    ]
+    return {
+        "summary": summary,
+        "folder": evaluation.folder,
+        "about": json.dumps(evaluation.about, indent=2, ensure_ascii=False),
+        "logs": len(set(logs)),
+        "few_logs": FEW_LOGS,
+        "level": f"{LEVEL:.0%}",
+        "estimates": {name: estimate(column(rows, name), logs) for name in summary["metrics"]},
+        "scenarios": [name for name, group in by_scenario(rows).items() if len(group) < len(rows)],
+        "higher": HIGHER_IS_BETTER,
+        "nuscenes": NUSCENES,
+        "by": by,
+        "cases": cases,
+        "missing": missing,
+    }
+
+
+def _windows(evaluation: Evaluation, rows: Sequence[Row]) -> tuple[list[Window], str]:
+    """The rows' windows, cut again from the dataset. Without it, what the rows hold, and the reason."""
+    about = evaluation.about
+    try:
+        dataset = Dataset.open(about.get("data", ""))
+        if dataset.digest != about.get("data_digest"):
+            raise UserError(f"{about['data']} has changed since the evaluation.")
+        specs = [WindowSpec(dt=row["dt"], steps=len(row["truth"])) for row in rows]
+        windows = [
+            cut_window(dataset.clip(r["clip"]), r["time"], s, r["mark"]) for r, s in zip(rows, specs, strict=True)
+        ]
+        for window, row in zip(windows, rows, strict=True):
+            window.name = row["name"]
+        return windows, ""
+    except (UserError, OSError) as error:
+        say(f"The worst cases have no cameras or map: {error}")
+        empty = np.empty((0, 3))
+        return [Window(empty, empty, name=row["name"], future=np.array(row["truth"])) for row in rows], str(error)
+
+
+def _embedded(figure: Figure) -> str:
+    data = io.BytesIO()
+    figure.savefig(data, format="webp", dpi=130, pil_kwargs={"quality": 88, "method": 1})
+    return f"data:image/webp;base64,{base64.b64encode(data.getvalue()).decode()}"
