@@ -1,34 +1,47 @@
-"""Building a dataset from importer or generator jobs: in parallel, resumably, and accounting for every job."""
+"""Building a dataset from importer or generator jobs: in parallel, resumably, and accounting for every job.
 
+Jobs run in groups. Each writes its shards and then a receipt, so a build that stops loses only the groups in hand.
+"""
+
+import fcntl
 import hashlib
 import json
 import math
 import multiprocessing
 import os
+import re
 import shutil
+import signal
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from tokendrive_data.clip import Clip
+import numpy as np
+
+from tokendrive_data.clip import Clip, RoadMap
 from tokendrive_data.errors import UserError
 from tokendrive_data.files import write_bytes
 from tokendrive_data.manifest import FORMAT_VERSION, MANIFEST, Manifest
-from tokendrive_data.progress import track
+from tokendrive_data.progress import progress
 from tokendrive_data.shards import ShardWriter
 
 Job = Callable[[], Iterable[Clip]]  # must pickle: a module-level function or a partial of one
 SHARD_BYTES = 1 << 30
+MAP_REACH_M = 100.0  # a clip keeps the map this far around its track
 UNFINISHED = "unfinished"
+_SHARD_FILE = re.compile(r"(?:train|val|test)-(\d{6})-\d+\.(?:tar|index\.npy)(?:\.part)?")
 
 
 class Skip(Exception):
-    """Raised by a job, before its first clip, to leave its drive out for the reason given."""
+    """Raised by a job to leave all of its drives out, for the reason given."""
 
 
 @dataclass
@@ -37,66 +50,154 @@ class BuildOptions:
     clip_s: float = 60.0  # long drives are cut into clips of about this length...
     overlap_s: float = 12.0  # ...which overlap by this much: the longest history or horizon that they can serve
     workers: int = 0  # 0 is one per core
+    skip_bad: bool = False  # list a drive with faulty files as skipped, instead of stopping
 
     def __post_init__(self) -> None:
-        if not (0 <= self.val_share <= 1 and self.clip_s > 0 and self.overlap_s >= 0 and self.workers >= 0):
-            raise UserError("val_share must be from 0 to 1, clip_s above 0, and overlap_s and workers at least 0")
+        if not (0 <= self.val_share <= 1 and self.clip_s >= 1 and self.overlap_s >= 0 and self.workers >= 0):
+            raise UserError("val_share must be from 0 to 1, clip_s at least 1, and overlap_s and workers at least 0")
 
 
 def build_dataset(
-    out: Path, source: str, jobs: Mapping[str, Job], options: BuildOptions, per_shard: int = 32
+    out: Path, source: str, jobs: Mapping[str, Job], options: BuildOptions, per_shard: int = 32, origin: str = ""
 ) -> Manifest:
-    """Run the named `jobs`, at most `per_shard` to a shard, and write their clips to `out`."""
+    """Run the named `jobs`, at most `per_shard` to a shard, and write their clips to `out`.
+
+    A build that stopped goes on if it has the same settings, job names and `origin`, such as the folder that it reads.
+    """
     settings = {"name": source, **asdict(options)}
-    del settings["workers"]
-    _claim(out, json.dumps([settings, list(jobs)]))
+    del settings["workers"], settings["skip_bad"]
     items = list(jobs.items())
     size = max(1, min(per_shard, math.ceil(len(items) / 8)))
     groups = [items[start : start + size] for start in range(0, len(items), size)]
-    workers = min(options.workers or os.cpu_count() or 1, len(groups))
-    with ExitStack() as stack:
-        run: Callable[..., Iterable[Any]] = map
-        if workers > 1:
-            pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
-            stack.callback(pool.shutdown, cancel_futures=True)
-            run = pool.map
-        results = run(partial(_write_group, out, options), range(len(groups)), groups)
-        receipts = list(track(results, f"{source}: shards", len(groups)))
     manifest: Manifest = {
         "format_version": FORMAT_VERSION,
         "source": settings,
         "overlap_s": options.overlap_s,
-        "shards": [shard for receipt in receipts for shard in receipt["shards"]],
-        "skipped": {name: why for receipt in receipts for name, why in receipt["skipped"].items()},
+        "shards": [],
+        "skipped": {},
     }
-    if manifest["shards"]:
-        write_bytes(out / MANIFEST, json.dumps(manifest, separators=(",", ":")).encode())
-    shutil.rmtree(out / UNFINISHED)
+    with _claim(out, json.dumps([settings, origin, size, list(jobs)])):
+        names: set[str] = set()
+        splits: dict[str, str] = {}
+        with _workers(options.workers, len(groups)) as run, progress(source, len(items)) as update:
+            for done, receipt in enumerate(run(partial(_write_group, out, options), range(len(groups)), groups), 1):
+                for drive, log, split in receipt["drives"]:
+                    if drive in names:
+                        raise UserError(f"two drives are named {drive!r}. Rename or remove one, and name a new folder.")
+                    if splits.setdefault(log, split) != split:
+                        raise UserError(f"log {log!r} has drives in both {splits[log]} and {split}. Give it one split.")
+                    names.add(drive)
+                manifest["shards"] += receipt["shards"]
+                manifest["skipped"] |= receipt["skipped"]
+                update(min(done * size, len(items)), "")
+        if manifest["shards"]:
+            write_bytes(out / MANIFEST, json.dumps(manifest, separators=(",", ":")).encode())
+        shutil.rmtree(out / UNFINISHED, ignore_errors=True)
     if not manifest["shards"]:
-        reasons = "".join(f" {count} skipped: {why}." for why, count in Counter(manifest["skipped"].values()).items())
-        raise UserError(f"{source}: found {len(jobs)} drives and wrote none.{reasons}")
+        reasons = Counter(manifest["skipped"].values()).most_common(5)
+        told = "".join(f" {count} skipped: {why.rstrip('.')}." for why, count in reasons)
+        raise UserError(f"{source}: found {len(jobs)} drives and wrote none.{told}")
     return manifest
 
 
-def _claim(out: Path, plan: str) -> None:
-    """Start in an empty folder, or go on with this same build."""
-    file = out / UNFINISHED / "plan.json"
+def require_unused(out: Path) -> None:
+    """Refuse anything but a new or empty folder, or an unfinished build."""
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. Name a new folder.")
     if (out / MANIFEST).exists():
         raise UserError(f"{out} already holds a dataset. Name a new folder.")
-    if any(out.glob("*.tar")) and file.exists():
-        if file.read_text() != plan:
-            raise UserError(f"{out} holds an unfinished dataset with other settings or drives. Name a new folder.")
-    elif out.exists() and not file.exists() and any(path.name != UNFINISHED for path in out.iterdir()):
+    contents = (path for path in out.rglob("*") if path != out / UNFINISHED)
+    if not (out / UNFINISHED / "lock").exists() and any(contents):
         raise UserError(f"{out} is not empty. Name a new folder.")
-    else:
-        shutil.rmtree(out / UNFINISHED, ignore_errors=True)
-        write_bytes(file, plan.encode())
+
+
+@contextmanager
+def _claim(out: Path, plan: str) -> Iterator[None]:
+    """Hold `out` against other builds, and clear it of what a stopped one left half done."""
+    require_unused(out)
+    work = out / UNFINISHED
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+        lock = (work / "lock").open("w")
+    except OSError as error:
+        raise UserError(f"cannot write to {out}: {error.strerror}. Name another folder.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another process is writing {out}. Wait for it, or name a new folder.") from None
+        except OSError:  # Lustre can be mounted without locks
+            pass
+        require_unused(out)
+        receipts = list(work.glob("[0-9]*.json"))
+        if receipts and (work / "plan.json").read_text() != plan:
+            if any(out.glob("*.tar")):
+                raise UserError(f"{out} holds an unfinished dataset with other settings or drives. Name a new folder.")
+            for receipt in receipts:
+                receipt.unlink()
+        for path in out.iterdir():
+            if (match := _SHARD_FILE.fullmatch(path.name)) and not (work / f"{int(match[1])}.json").exists():
+                path.unlink()
+        write_bytes(work / "plan.json", plan.encode())
+        yield
+
+
+@contextmanager
+def _workers(wanted: int, tasks: int) -> Iterator[Callable[..., Iterable[Any]]]:
+    """A `map` over processes that end when this one does, however it ends."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if (count := min(wanted or cores, tasks)) <= 1:
+        yield map
+        return
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _end_with_parent)
+    try:
+        yield pool.map
+    except BrokenProcessPool:
+        raise UserError("a worker was killed, perhaps for memory. Run this again with fewer workers.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _end_with_parent() -> None:
+    def wait() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _draw_split(log: str, val_share: float) -> str:
     return "val" if int.from_bytes(hashlib.sha256(log.encode()).digest()[:8]) < val_share * 2**64 else "train"
+
+
+def _run(job: Job, options: BuildOptions) -> list[Clip]:
+    """All of a job's drives, checked before any is written."""
+    try:
+        drives = list(job())
+        for drive in drives:
+            drive.validate()
+    except UserError as error:
+        if options.skip_bad:
+            raise Skip(error) from error
+        raise UserError(f"{error}\nRun this again to go on, with skip_bad=true to leave out such drives.") from error
+    if not drives:
+        raise Skip("it holds no drive")
+    return [replace(drive, split=drive.split or _draw_split(drive.log, options.val_share)) for drive in drives]
+
+
+def _pieces(drive: Clip, options: BuildOptions) -> Iterator[Clip]:
+    """A long drive's clips, each with only the map near it."""
+    pieces = drive.cut(options.clip_s, options.overlap_s)
+    if len(pieces) == 1 or not drive.map:
+        yield from pieces
+        return
+    layers = vars(drive.map)
+    bounds = {name: np.reshape([(s.min(0), s.max(0)) for s in shapes], (-1, 2, 2)) for name, shapes in layers.items()}
+    for piece in pieces:
+        low, high = piece.poses[:, :2].min(0) - MAP_REACH_M, piece.poses[:, :2].max(0) + MAP_REACH_M
+        near = {name: ((box[:, 0] <= high) & (box[:, 1] >= low)).all(1) for name, box in bounds.items()}
+        yield replace(piece, map=RoadMap(**{name: list(compress(layers[name], near[name])) for name in layers}))
 
 
 def _write_group(out: Path, options: BuildOptions, number: int, jobs: list[tuple[str, Job]]) -> dict[str, Any]:
@@ -104,19 +205,22 @@ def _write_group(out: Path, options: BuildOptions, number: int, jobs: list[tuple
     if not receipt.exists():
         writers: list[ShardWriter] = []
         current: dict[str, ShardWriter] = {}
-        skipped = {}
+        written, skipped = [], {}
         with ExitStack() as stack:
             for name, job in jobs:
                 try:
-                    for drive in job():
-                        drive.validate()
-                        split = drive.split = drive.split or _draw_split(drive.log, options.val_share)
-                        for clip in drive.cut(options.clip_s, options.overlap_s):
-                            if split not in current or current[split].size > SHARD_BYTES:
-                                writers.append(ShardWriter(out, f"{split}-{number:06d}-{len(writers):02d}", split))
-                                current[split] = stack.enter_context(writers[-1])
-                            current[split].write(clip)
+                    drives = _run(job, options)
                 except Skip as reason:
                     skipped[name] = str(reason)
-        write_bytes(receipt, json.dumps({"shards": [writer.entry for writer in writers], "skipped": skipped}).encode())
+                    continue
+                written += [(drive.drive, drive.log, drive.split) for drive in drives]
+                for clip in (clip for drive in drives for clip in _pieces(drive, options)):
+                    if clip.split in current and current[clip.split].size > SHARD_BYTES:
+                        current.pop(clip.split).close()
+                    if clip.split not in current:
+                        writers.append(ShardWriter(out, f"{clip.split}-{number:06d}-{len(writers):02d}", clip.split))
+                        current[clip.split] = stack.enter_context(writers[-1])
+                    current[clip.split].write(clip)
+        shards = sorted((writer.entry for writer in writers), key=lambda shard: shard["split"])
+        write_bytes(receipt, json.dumps({"shards": shards, "drives": written, "skipped": skipped}).encode())
     return json.loads(receipt.read_bytes())

@@ -14,17 +14,11 @@ import simplejpeg
 from tokendrive_data.clip import Clip
 from tokendrive_data.dataset import Dataset, read_manifest, size_faults
 from tokendrive_data.errors import UserError
-from tokendrive_data.geometry import find_stops, interpolate, to_local
+from tokendrive_data.geometry import find_stops
 from tokendrive_data.manifest import ShardEntry, spans
+from tokendrive_data.motion import SPEED_STEP_S, motion_faults, resample
 from tokendrive_data.progress import track
 from tokendrive_data.store import Store
-
-SPEED_STEP_S = 0.1  # raw rows can be nanoseconds apart, so motion is measured on a resampled track
-LIMIT_STEP_S = 0.5
-MAX_SPEED = 70.0  # m/s
-MAX_ACCELERATION = 15.0  # m/s^2
-MAX_YAW_RATE = 2.0  # rad/s
-MAX_SLIP = 3.0  # m/s sideways
 
 
 @dataclass
@@ -80,7 +74,7 @@ def check_dataset(path: str) -> Findings:
         cameras = _frame_times(clips)
         drive = _summarize(clips[0], times, poses, cameras)
         findings.drives.append(drive)
-        faults = [*_frame_faults(clips), *_gaps(times, cameras), *_motion_faults(times, poses)]
+        faults = [*_frame_faults(clips), *_gaps(times, cameras), *motion_faults(times, poses)]
         first = tracks.setdefault(hashlib.sha256(poses.tobytes()).digest(), drive)
         if first.split != drive.split and drive.distance_m > 1:
             faults.append(f"it is in {drive.split}, but has the same poses as {first.name!r} in {first.split}")
@@ -120,13 +114,8 @@ def _frame_times(clips: Iterable[Clip]) -> dict[str, np.ndarray]:
     return {name: np.concatenate(times) for name, times in parts.items()}
 
 
-def _resample(times: np.ndarray, poses: np.ndarray, step: float) -> tuple[np.ndarray, np.ndarray, float]:
-    grid, step = np.linspace(times[0], times[-1], max(2, round((times[-1] - times[0]) / step) + 1), retstep=True)
-    return grid, interpolate(times, poses, grid), float(step)
-
-
 def _summarize(clip: Clip, times: np.ndarray, poses: np.ndarray, cameras: dict[str, np.ndarray]) -> DriveSummary:
-    _, path, step = _resample(times, poses, SPEED_STEP_S)
+    _, path, step = resample(times, poses, SPEED_STEP_S)
     lengths = np.hypot(*np.diff(path[:, :2], axis=0).T)
     return DriveSummary(
         name=clip.drive,
@@ -158,27 +147,3 @@ def _gaps(times: np.ndarray, cameras: dict[str, np.ndarray]) -> Iterator[str]:
         if len(stamps) and len(gaps := np.ravel(spans(stamps))[1:-1].reshape(-1, 2)):
             start, end = gaps[np.diff(gaps).argmax()]
             yield f"{sensor} has {len(gaps)} gaps, the longest from {start:.2f} to {end:.2f} s. No window crosses one."
-
-
-def _motion_faults(times: np.ndarray, poses: np.ndarray) -> Iterator[str]:
-    """The worst breach of each limit, outside the gaps."""
-    worst: dict[str, tuple[float, str]] = {}
-    for start, end in spans(times):
-        if end - start < SPEED_STEP_S:
-            continue
-        rows = slice(np.searchsorted(times, start), np.searchsorted(times, end) + 1)
-        usual = float(np.median(np.diff(times[rows])))
-        fine_grid, fine, fine_step = _resample(times[rows], poses[rows], SPEED_STEP_S)
-        grid, path, step = _resample(times[rows], poses[rows], max(LIMIT_STEP_S, usual))
-        change = np.diff(path, axis=0)
-        slip = to_local(path[:-1] + change * [0, 0, 0.5], path[1:])[:, 1]
-        for name, unit, limit, at, values in (
-            ("speed", "m/s", MAX_SPEED, fine_grid, np.hypot(*np.diff(fine[:, :2], axis=0).T) / fine_step),
-            ("acceleration", "m/s^2", MAX_ACCELERATION, grid[1:], np.hypot(*np.diff(change[:, :2].T)) / step**2),
-            ("yaw rate", "rad/s", MAX_YAW_RATE, grid, abs(change[:, 2]) / step),
-            ("sideways speed", "m/s", MAX_SLIP, grid, abs(slip) / step),
-        ):
-            peak = values.max(initial=0)
-            if peak > worst.get(name, (limit,))[0]:
-                worst[name] = peak, f"impossible {name} of {peak:.1f} {unit} at {at[values.argmax()]:.1f} s"
-    return (fault for _, fault in worst.values())

@@ -5,7 +5,7 @@ The fields, in tar order: `json`, `ego.safetensors`, `scene.safetensors`, then `
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -33,21 +33,22 @@ def _save(arrays: dict[str, tuple[Any, Any]]) -> bytes:
     return save({name: np.ascontiguousarray(a, dtype) for name, (a, dtype) in arrays.items() if a is not None})
 
 
-def encode_clip(clip: Clip) -> dict[str, bytes]:
+def encode_clip(clip: Clip) -> Iterator[tuple[str, bytes]]:
+    """The sample's fields in order, with one frame in memory at a time."""
     meta = {name: getattr(clip, name) for name in _TEXT}
     meta |= {"cameras": list(clip.cameras), "body": asdict(clip.body), "owns": encode_bounds(clip.owns)}
     ego = {name: (getattr(clip, name), dtype) for name, dtype in _ARRAYS.items()}
-    frames = {}
     for k, camera in enumerate(clip.cameras.values()):
         ego |= {f"cam{k}.{name}": (getattr(camera, name), float) for name in _CAMERA_ARRAYS}
-        frames |= {f"cam{k}.{i:06d}.jpg": frame for i, frame in enumerate(camera.frames)}
     scene: dict[str, tuple[Any, Any]] = {}
     for name, column in vars(clip.agents).items() if clip.agents else ():
         scene[f"agents.{name}"] = (column, np.int32 if name in ("tracks", "kinds") else float)
     for name, shapes in vars(clip.map).items() if clip.map else ():
         scene[f"map.{name}"] = (np.concatenate([np.empty((0, 2)), *shapes]), float)
         scene[f"map.{name}.ends"] = (np.cumsum([len(shape) for shape in shapes]), np.int32)
-    return dict(zip(_HEAD, (json.dumps(meta).encode(), _save(ego), _save(scene)), strict=True)) | frames
+    yield from zip(_HEAD, (json.dumps(meta).encode(), _save(ego), _save(scene)), strict=True)
+    for k, camera in enumerate(clip.cameras.values()):
+        yield from ((f"cam{k}.{i:06d}.jpg", frame) for i, frame in enumerate(camera.frames))
 
 
 def field_order(name: str) -> tuple[int, int, str]:

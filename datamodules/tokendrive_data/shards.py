@@ -34,18 +34,19 @@ class ShardWriter(ExitStack):
     def write(self, clip: Clip) -> None:
         # Keys are numbered because WebDataset cuts a key at its first dot, and users' names hold dots.
         key = f"{self.entry['name']}-{len(self.entry['clips']):05d}"
-        sample = encode_clip(clip)
         self.entry["clips"].append(describe(clip, len(self._rows)))
-        for field, data in sample.items():
+        for field, data in encode_clip(clip):
             info = tarfile.TarInfo(f"{key}.{field}")
             info.size = len(data)
             self._rows.append((self.size + tarfile.BLOCKSIZE, len(data), zlib.crc32(data)))
             self._tar.addfile(info, io.BytesIO(data))
+        self._tar.members.clear()  # type: ignore[attr-defined]
 
     def _finish(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure is None:
             index = io.BytesIO()
             np.save(index, np.array(self._rows, "<i8"))
             write_bytes(self._folder / f"{self.entry['name']}.index.npy", index.getvalue())
+            self._rows.clear()
             self.entry["bytes"] = self._file.tell()
             self.entry["digest"] = hashlib.sha256(index.getvalue()).hexdigest()

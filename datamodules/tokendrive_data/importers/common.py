@@ -1,8 +1,11 @@
 """What every importer shares: its settings, its way of failing, and 3D poses."""
 
+import sqlite3
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -36,7 +39,7 @@ def reading(file: object) -> Iterator[None]:
         yield
     except KeyError as error:
         raise UserError(f"{file} lacks {error}. Mend it or download it again.") from error
-    except (OSError, ValueError, EOFError, IndexError, TypeError) as error:
+    except (OSError, ValueError, EOFError, IndexError, TypeError, BadZipFile, sqlite3.DatabaseError) as error:
         cause = str(getattr(error, "strerror", None) or error).rstrip(".")
         raise UserError(f"cannot read {file}: {cause}. Mend it or download it again.") from error
 
@@ -61,3 +64,8 @@ def planar(matrices: np.ndarray) -> np.ndarray:
     """The poses [..., 3] of transforms [..., 4, 4], seen from above."""
     yaw = np.arctan2(matrices[..., 1, 0], matrices[..., 0, 0])
     return np.stack([matrices[..., 0, 3], matrices[..., 1, 3], yaw], -1)
+
+
+def columns(table: Any, names: str) -> np.ndarray:
+    """[rows, columns] floats from the Arrow table's columns of these space-separated names."""
+    return np.stack([table[name].to_numpy() for name in names.split()], -1).astype(float)

@@ -1,5 +1,6 @@
 """`tokendrive data import`, `check` and `view`."""
 
+import itertools
 from collections import Counter
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -34,15 +35,19 @@ def import_(
     clips = [(clip, shard["split"]) for shard in manifest["shards"] for clip in shard["clips"]]
     splits = Counter(split for _, split in {(clip["drive"], split) for clip, split in clips})
     cameras = Counter(name for _, name in {(clip["drive"], name) for clip, _ in clips for name in clip["cameras"]})
+    layers = Counter(name for _, name in {(clip["drive"], name) for clip, _ in clips for name in clip["has"]})
+    marks = sum(len(clip["marks"] or ()) for clip, _ in clips)
     written, skipped = splits.total(), manifest["skipped"]
     if as_json:
-        counts = {"found": written + len(skipped), "written": written, "clips": len(clips)}
-        return print_json(counts | {"splits": splits, "cameras": cameras, "skipped": skipped})
+        counts = {"found": written + len(skipped), "written": written, "clips": len(clips), "marks": marks}
+        return print_json(counts | {"splits": splits, "cameras": cameras, "with": layers, "skipped": skipped})
     rows = [("found", written + len(skipped)), ("written", written)]
     rows += [(f"  in {split}", count) for split, count in sorted(splits.items())]
     rows += [(f"  with camera {camera}", count) for camera, count in sorted(cameras.items())]
+    rows += [(f"  with {layer}", count) for layer, count in sorted(layers.items())]
     rows += [("skipped", len(skipped)), *((f"  {why}", count) for why, count in Counter(skipped.values()).items())]
-    print_table([str(out), "drives"], rows)
+    print_table(["drives", ""], rows)
+    print(f"Wrote {len(clips)} clips{f' with {marks} named planning times' if marks else ''} to {out}.")
 
 
 @app.command()
@@ -62,3 +67,28 @@ def check(dataset: DatasetPath, as_json: AsJson = False) -> None:
         print("", *findings.problems or ["No problems."], sep="\n")
     if findings.problems:
         raise UserError(f"{dataset} has {len(findings.problems)} problems, the first: {findings.problems[0]}")
+
+
+@app.command()
+def view(
+    dataset: DatasetPath,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A new PNG file. By default view.png, or view-2.png and so on.")
+    ] = None,
+) -> None:
+    """Draw one moment: the cameras with the driven path, the view from above, and the speed.
+
+    Settings: drive=NAME time=SECONDS horizon_s=6
+    """
+    from tokendrive.settings import merge, parse_overrides
+    from tokendrive_data.files import write_bytes
+    from tokendrive_data.view import ViewOptions, view_dataset
+
+    options = merge(ViewOptions, parse_overrides(overrides or []))
+    names = (Path(f"view-{number}.png" if number > 1 else "view.png") for number in itertools.count(1))
+    out = out or next(name for name in names if not name.exists())
+    if out.exists() or out.suffix.lower() != ".png":
+        raise UserError(f"{out} {'already exists' if out.exists() else 'does not end in .png'}. Name a new PNG file.")
+    write_bytes(out, view_dataset(dataset, options))
+    print(out)

@@ -1,0 +1,177 @@
+"""Reading columns of times and numbers from a CSV file, as people save them."""
+
+import csv
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from tokendrive_data.errors import UserError
+from tokendrive_data.importers.common import reading
+
+
+def _spellings(units: Mapping[str, float]) -> dict[str, float]:
+    return {name: scale for names, scale in units.items() for name in names.split()}
+
+
+SECONDS = _spellings(
+    {
+        "s sec secs seconds": 1,
+        "ms msec millis milliseconds": 1e-3,
+        "us µs μs usec micros microseconds": 1e-6,
+        "ns nsec nanos nanoseconds": 1e-9,
+    }
+)
+METRES = _spellings({"m meters metres": 1, "cm": 0.01, "mm": 0.001, "km": 1000, "ft feet": 0.3048})
+RADIANS = _spellings({"rad radians": 1, "deg degrees °": math.pi / 180})
+# Each column's names, its own first, and its units. A header is compared without its case and punctuation.
+COLUMNS: dict[str, tuple[str, dict[str, float]]] = {
+    "time": ("time t ts times timestamp timestamps stamp datetime utime epoch frametime", SECONDS),
+    "x": ("x tx posx positionx xpos utmx east easting", METRES),
+    "y": ("y ty posy positiony ypos utmy north northing", METRES),
+    "yaw": ("yaw heading theta psi", RADIANS),
+    **{f"q{a}": (f"q{a} quat{a} quaternion{a} orientation{a} rotation{a}", {}) for a in "wxyz"},
+    "file": ("file filename image path", {}),
+}
+_HEADERS = {
+    name + join + unit: (column, name == column, units.get(unit))
+    for column, (names, units) in COLUMNS.items()
+    for name in names.split()
+    for join, unit in [("", ""), *product("_", units)]
+}
+HEADER_LINES = 50  # titles and comments may come first
+MAX_STEP_S = 2.0  # rows usually further apart than this are taken for a mistake of unit
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+@dataclass
+class Column:
+    header: str
+    scale: float | None  # to seconds, metres or radians, if the header names a unit
+    cells: list[str]
+
+
+class Table:
+    """The known columns of a file whose header has all of `required`."""
+
+    def __init__(self, file: Path, required: tuple[str, ...]) -> None:
+        self.file = file
+        with reading(file):
+            try:
+                lines = file.read_text("utf-8-sig").split("\n")
+            except UnicodeDecodeError:
+                raise UserError(f"{file} is not UTF-8 text. Save it as CSV in UTF-8.") from None
+        start, separator, header, places = self._find_header(lines, required)
+        self.columns = {name: Column(header[k], _meaning(header[k])[2], []) for name, k in places.items()}
+        self.lines: list[int] = []
+        for number, line in enumerate(lines[start + 1 :], start + 2):
+            cells = [] if line.lstrip().startswith("#") else self._split(line, separator)
+            if any(cells) and cells != header:
+                if len(cells) <= max(places.values()) or any(cells[len(header) :]):
+                    raise UserError(f"{file}, line {number}: {len(cells)} cells under a header of {len(header)}.")
+                self.lines.append(number)
+                for name, k in places.items():
+                    self.columns[name].cells.append(cells[k])
+        if not self.lines:
+            raise UserError(f"{file} has a header but no rows.")
+        self._settle_commas()
+
+    def _split(self, line: str, separator: str) -> list[str]:
+        try:
+            line = " ".join(line.split()) if separator == " " else line
+            return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+        except csv.Error as error:
+            raise UserError(f"{self.file} is not a CSV file: {error}.") from None
+
+    def _find_header(self, lines: list[str], required: tuple[str, ...]) -> tuple[int, str, list[str], dict[str, int]]:
+        for (start, line), separator in product(enumerate(lines[:HEADER_LINES]), ",;\t| "):
+            header = self._split(line.lstrip("#%"), separator)
+            meanings = [_meaning(cell) for cell in header]
+            found = {meaning[0] for meaning in meanings} - {""}
+            # A title such as "time and x, y" can name the columns too, but no number follows it.
+            following = next((text for text in lines[start + 1 : start + HEADER_LINES] if re.search(r"\w", text)), "0")
+            if found >= set(required) and re.search(r"\d", following):
+                places = {}
+                for name in found:
+                    all_places = [k for k, meaning in enumerate(meanings) if meaning[0] == name]
+                    best = [k for k in all_places if meanings[k][1]] or all_places
+                    if len(best) > 1 and name in required:
+                        names = " and ".join(repr(header[k]) for k in best)
+                        raise UserError(f"{self.file}: both {names} could be the {name}. Rename one.")
+                    places[name] = best[0]
+                return start, separator, header, places
+        first = next((line for line in lines if line.strip()), "")
+        raise UserError(f"{self.file} needs a header with the columns {', '.join(required)}. It starts {first[:80]!r}.")
+
+    def _settle_commas(self) -> None:
+        """Read commas as decimal marks, if no number has a point and some comma cannot mark thousands."""
+        columns = [column for name, column in self.columns.items() if name != "file"]
+        cells = [cell for column in columns for cell in column.cells if _NUMBER.fullmatch(cell.replace(",", "."))]
+        decimal = any("," in cell and not re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell) for cell in cells)
+        if decimal and not any("." in cell for cell in cells):
+            for column in columns:
+                column.cells = [cell.replace(",", ".") for cell in column.cells]
+
+    def fault(self, row: int, name: str, why: str) -> UserError:
+        column = self.columns[name]
+        return UserError(f"{self.file}, line {self.lines[row]}: {column.header} is {column.cells[row][:40]!r}, {why}")
+
+    def _number_cells(self, name: str) -> Iterator[str]:
+        for row, cell in enumerate(self.columns[name].cells):
+            cell = cell.replace("\N{MINUS SIGN}", "-")
+            if not _NUMBER.fullmatch(cell):
+                raise self.fault(row, name, "not a finite number like -1234.5. Mend or remove the row.")
+            yield cell
+
+    def numbers(self, name: str) -> np.ndarray:
+        return np.array(list(self._number_cells(name)), float) * (self.columns[name].scale or 1)
+
+    def seconds(self) -> list[Decimal]:
+        """The time column, exactly, since a float cannot hold epoch nanoseconds."""
+        column = self.columns["time"]
+        if re.search(r"\d[-/:]\d", column.cells[0]):
+            return [self._date(row) for row in range(len(self.lines))]
+        values = [Decimal(cell) for cell in self._number_cells("time")]
+        # Only one unit puts an epoch timestamp between the years 2001 and 2096.
+        epoch_unit = next((unit for unit in (1e-3, 1e-6, 1e-9) if 1e9 < float(values[0]) * unit < 4e9), 1)
+        scale = Decimal(str(column.scale or epoch_unit))
+        values = [value * scale for value in values]
+        steps = np.diff(np.unique([float(value - values[0]) for value in values]))
+        if len(steps) and np.median(steps) > (MAX_STEP_S if column.scale is None else 5 * MAX_STEP_S):
+            raise UserError(
+                f"{self.file}: by the column {column.header!r}, rows are {np.median(steps):g} seconds apart. "
+                "Name its unit: time_s, time_ms, time_us or time_ns."
+            )
+        return values
+
+    def _date(self, row: int) -> Decimal:
+        try:
+            date = datetime.fromisoformat(self.columns["time"].cells[row].replace("/", "-").replace(" UTC", "Z"))
+        except ValueError:
+            raise self.fault(row, "time", "not a number or a date like 2024-01-31 12:00:00.5.") from None
+        return Decimal((date.replace(tzinfo=date.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)) / 10**6
+
+    def order(self, times: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The rows in time order, without repeats. Rows of one time must have the same `values` [rows, n]."""
+        rows = np.argsort(times, kind="stable")
+        repeats = np.diff(times[rows]) == 0
+        clashes = np.flatnonzero(repeats & (values[rows[1:]] != values[rows[:-1]]).any(1))
+        if len(clashes):
+            first, second = rows[clashes[0] :][:2]
+            why = f"as on line {self.lines[first]}, but the rows differ. Remove one, or save times with more digits."
+            raise self.fault(second, "time", why)
+        return rows[np.r_[True, ~repeats]]
+
+
+def _meaning(header: str) -> tuple[str, bool, float | None]:
+    """A header's column, whether that is the column's own name, and its unit."""
+    *words, last = re.findall(r"[^\W_]+|°", re.sub("(?<=[a-z])(?=[A-Z])", " ", header).lower()) or [""]
+    name = "".join(words)
+    return _HEADERS.get(f"{name}_{last}") or _HEADERS.get(name + last, ("", False, None))

@@ -1,0 +1,56 @@
+"""Whether a pose track is one that a car could have driven."""
+
+import numpy as np
+
+from tokendrive_data.geometry import MOVING_MPS, interpolate, to_local, wrap
+from tokendrive_data.manifest import spans
+
+SPEED_STEP_S = 0.1  # raw rows can be nanoseconds apart, so motion is measured on a resampled track
+LIMIT_STEP_S = 0.5
+MAX_SPEED = 70.0  # m/s
+MAX_ACCELERATION = 15.0  # m/s^2
+MAX_YAW_RATE = 2.0  # rad/s
+MAX_SLIP = 3.0  # m/s sideways
+
+
+def resample(times: np.ndarray, poses: np.ndarray, step: float) -> tuple[np.ndarray, np.ndarray, float]:
+    """Even times about `step` apart from the first pose to the last, the poses at them, and their exact step."""
+    grid, step = np.linspace(times[0], times[-1], max(2, round((times[-1] - times[0]) / step) + 1), retstep=True)
+    return grid, interpolate(times, poses, grid), float(step)
+
+
+def motion_faults(times: np.ndarray, poses: np.ndarray) -> list[str]:
+    """The worst breach of each limit, outside the gaps."""
+    worst: dict[str, tuple[float, str]] = {}
+    for start, end in spans(times):
+        if end - start < SPEED_STEP_S:
+            continue
+        rows = slice(np.searchsorted(times, start), np.searchsorted(times, end) + 1)
+        usual = float(np.median(np.diff(times[rows])))
+        fine_grid, fine, fine_step = resample(times[rows], poses[rows], SPEED_STEP_S)
+        grid, path, step = resample(times[rows], poses[rows], max(LIMIT_STEP_S, usual))
+        change = np.diff(path, axis=0)
+        slip = to_local(path[:-1] + change * [0, 0, 0.5], path[1:])[:, 1]
+        for name, unit, limit, at, values in (
+            ("speed", "m/s", MAX_SPEED, fine_grid, np.hypot(*np.diff(fine[:, :2], axis=0).T) / fine_step),
+            ("acceleration", "m/s^2", MAX_ACCELERATION, grid[1:], np.hypot(*np.diff(change[:, :2].T)) / step**2),
+            ("yaw rate", "rad/s", MAX_YAW_RATE, grid, abs(change[:, 2]) / step),
+            ("sideways speed", "m/s", MAX_SLIP, grid, abs(slip) / step),
+        ):
+            peak = values.max(initial=0)
+            if peak > worst.get(name, (limit,))[0]:
+                worst[name] = peak, f"impossible {name} of {peak:.1f} {unit} at {at[values.argmax()]:.1f} s"
+    return [fault for _, fault in worst.values()]
+
+
+def yaw_error(times: np.ndarray, poses: np.ndarray) -> float:
+    """The median angle between the yaw and the direction of travel while moving, or NaN if the track never moves.
+
+    A median lets a drive reverse or skid for a part of its time.
+    """
+    rows = np.unique(np.searchsorted(times, np.arange(times[0], times[-1], LIMIT_STEP_S)))
+    rows = np.union1d(rows, [len(times) - 1])
+    change = np.diff(poses[rows], axis=0)
+    moving = np.hypot(*change[:, :2].T) > MOVING_MPS * np.maximum(np.diff(times[rows]), LIMIT_STEP_S)
+    errors = wrap(poses[rows[:-1], 2] + wrap(change[:, 2]) / 2 - np.arctan2(change[:, 1], change[:, 0]))
+    return float(np.median(abs(errors[moving]))) if moving.any() else np.nan
