@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -67,15 +67,15 @@ class Dataset:
     def __iter__(self) -> Iterator[Clip]:
         return map(self.clip, range(len(self)))
 
-    def clip(self, number: int, scene: bool = True) -> Clip:
-        """Frames are read on demand; agents and map only with `scene`."""
+    def clip(self, number: int, scene: bool = True, fields: Sequence[bytes] = ()) -> Clip:
+        """Frames are read on demand; agents and map only with `scene`. A reader that has the `fields` passes them."""
         shard = self.shard_of[number]
         name = f"{self.shard_names[shard]}.tar"
         rows = _index(self.store, self.shard_names[shard], self._digests[shard])[self._rows[number] :]
 
         def read(field: int) -> bytes:
             offset, size, crc = rows[field].tolist()
-            data = self.store.read(name, offset, size)
+            data = fields[field] if fields else self.store.read(name, offset, size)
             if zlib.crc32(data) != crc:
                 member = self.store.read(name, offset - 512, 100).rstrip(b"\0").decode(errors="replace")
                 raise UserError(f"shard {self.store.path}/{name}: {member} is corrupt. Copy or import it again.")

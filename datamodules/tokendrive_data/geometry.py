@@ -34,7 +34,7 @@ def to_local(origin: Array, items: Array) -> Array:
     xp = _xp(items)
     cos, sin = xp.cos(origin[..., 2]), xp.sin(origin[..., 2])
     dx, dy = items[..., 0] - origin[..., 0], items[..., 1] - origin[..., 1]
-    yaw = [items[..., 2] - origin[..., 2]] if items.shape[-1] == 3 else []
+    yaw: list[Any] = [items[..., 2] - origin[..., 2]] if items.shape[-1] == 3 else []
     return xp.stack([cos * dx + sin * dy, cos * dy - sin * dx, *yaw], -1)
 
 
@@ -43,7 +43,7 @@ def to_world(origin: Array, items: Array) -> Array:
     xp = _xp(items)
     cos, sin = xp.cos(origin[..., 2]), xp.sin(origin[..., 2])
     x, y = items[..., 0], items[..., 1]
-    yaw = [items[..., 2] + origin[..., 2]] if items.shape[-1] == 3 else []
+    yaw: list[Any] = [items[..., 2] + origin[..., 2]] if items.shape[-1] == 3 else []
     return xp.stack([origin[..., 0] + cos * x - sin * y, origin[..., 1] + sin * x + cos * y, *yaw], -1)
 
 

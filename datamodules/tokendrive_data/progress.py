@@ -11,20 +11,20 @@ T = TypeVar("T")
 LINE_EVERY_S = 20.0
 
 
-def _speaks() -> bool:
+def speaks() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
     """Tell the user something, once however many ranks run."""
-    if _speaks():
+    if speaks():
         print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
     """Yield a function that takes the count done so far and a short note."""
-    if _speaks() and sys.stderr.isatty():
+    if speaks() and sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress, TextColumn
 

@@ -1,6 +1,6 @@
 """The window: what a planner sees at one moment of a clip, and what happened next."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -30,6 +30,13 @@ class WindowSpec:
     @property
     def horizon_s(self) -> float:
         return self.steps * self.dt
+
+    @property
+    def history_s(self) -> float:
+        return max(self.past_steps * self.past_dt, -min(self.frame_times, default=0))
+
+    def without_frames(self) -> "WindowSpec":
+        return replace(self, cameras=(), frame_times=(), future_frame_times=())
 
 
 @dataclass

@@ -1,0 +1,77 @@
+"""Windows as batches of tensors, in an order that is a pure function of seed and step."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from tokendrive_data.window import Window
+from tokendrive_data.windows import Windows
+
+Batch = dict[str, Any]
+"""A window's arrays with a batch axis in front, its `number` in its list, and the `seed` of its noise."""
+
+ARRAYS = ("past", "frames", "command", "future", "future_frames")
+
+
+def seed_of(*key: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
+
+
+def as_item(window: Window, seed: int, number: int = 0) -> Batch:
+    item = {name: getattr(window, name) for name in ARRAYS if getattr(window, name) is not None}
+    return item | {"command": int(window.command), "seed": seed, "number": number}
+
+
+def collate(windows: Sequence[Window], seed: int = 0) -> Batch:
+    """Each window's noise is keyed by its name, so it is the same in any batch."""
+    return default_collate([as_item(window, seed_of(seed, window.name)) for window in windows])
+
+
+def inputs_of(batch: Batch) -> Batch:
+    """What a planner may see."""
+    return {name: value for name, value in batch.items() if not name.startswith("future")}
+
+
+class Items(torch.utils.data.Dataset[Batch]):
+    """Indexed by (window number, place in the training order). Outside training the place is None."""
+
+    def __init__(self, windows: Windows, seed: int) -> None:
+        self.windows, self.seed = windows, seed
+
+    def __getitem__(self, key: tuple[int, int | None]) -> Batch:
+        number, place = key
+        window = self.windows[number]
+        return as_item(window, seed_of(self.seed, window.name if place is None else place), number)
+
+
+def epoch_order(shards: np.ndarray, group: int, seed: int, epoch: int) -> np.ndarray:
+    """A permutation of the windows in which only about `group` shards are in use at any time."""
+    rng = np.random.default_rng([seed, epoch])
+    used, shard_of = np.unique(shards, return_inverse=True)
+    turns = rng.permutation(len(used)) if len(used) > group else np.zeros(len(used))
+    return np.argsort(turns[shard_of] + group * rng.random(len(shards)))
+
+
+class TrainingOrder:
+    """One endless sequence of windows, dealt to the ranks in micro-batches from the place `start`."""
+
+    def __init__(self, windows: Windows, group: int, seed: int, start: int, size: int, rank: int, ranks: int) -> None:
+        self.shards = windows.dataset.shard_of[windows.clips]
+        self.group, self.seed, self.size = group, seed, size
+        self.first, self.stride = start + rank * size, ranks * size
+
+    def __iter__(self) -> Iterator[list[tuple[int, int | None]]]:
+        first, current, order = self.first, -1, np.empty(0, int)
+        while True:
+            batch: list[tuple[int, int | None]] = []
+            for place in range(first, first + self.size):
+                epoch, index = divmod(place, len(self.shards))
+                if epoch != current:
+                    current, order = epoch, epoch_order(self.shards, self.group, self.seed, epoch)
+                batch.append((int(order[index]), place))
+            yield batch
+            first += self.stride

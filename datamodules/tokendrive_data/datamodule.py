@@ -1,0 +1,30 @@
+"""The LightningDataModule."""
+
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader
+
+from tokendrive_data.batches import Batch
+from tokendrive_data.loaders import Loading
+from tokendrive_data.window import WindowSpec
+from tokendrive_data.windows import Catalog, Windows
+
+
+class ClipDataModule(LightningDataModule):
+    """Training is one endless epoch with no state to save: to resume, set `start` to the windows already seen.
+
+    The loaders deal windows to ranks themselves, so a Trainer needs `use_distributed_sampler=False`.
+    """
+
+    def __init__(self, catalog: Catalog, spec: WindowSpec, loading: Loading, val_windows: int = 0) -> None:
+        super().__init__()
+        self.options, self.loading, self.start = catalog.options, loading, 0
+        self.train = catalog.windows(spec, self.options.split, self.options.train_windows).require()
+        self.val: Windows | None = None
+        if self.options.split == "train":
+            self.val = catalog.windows(spec, "val", self.options.eval_windows).at_most(val_windows) or None
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        return self.loading.training(self.train, self.options, self.start)
+
+    def val_dataloader(self) -> DataLoader[Batch] | list[Batch]:
+        return self.loading.once(self.val) if self.val else []

@@ -1,0 +1,170 @@
+"""Listing a dataset's windows from its manifest alone, and cutting them on demand."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+
+from tokendrive_data.clip import EPS, Clip
+from tokendrive_data.dataset import Dataset, read_manifest, size_faults
+from tokendrive_data.errors import UserError
+from tokendrive_data.geometry import MIN_STOP_S
+from tokendrive_data.manifest import ClipEntry, Manifest, Spans
+from tokendrive_data.options import DataOptions
+from tokendrive_data.sample import decode_bounds
+from tokendrive_data.store import Store
+from tokendrive_data.window import Window, WindowSpec, cut_window
+
+STALE_S = 0.09
+
+
+class Windows:
+    """A numbered list of windows. It holds only arrays, so that loader workers share its memory."""
+
+    def __init__(self, dataset: Dataset, spec: WindowSpec, clips: np.ndarray, times: np.ndarray) -> None:
+        self.dataset, self.spec, self.clips, self.times = dataset, spec, clips, times
+        self.why_none = ""
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __getitem__(self, number: int) -> Window:
+        return self.cut(number, _recent_clip(self.dataset, int(self.clips[number])))
+
+    def cut(self, number: int, clip: Clip, frames: bool = True) -> Window:
+        time = float(self.times[number])
+        mark = next((name for name, at in (clip.marks or {}).items() if at == time), "")
+        return cut_window(clip, time, self.spec if frames else self.spec.without_frames(), mark)
+
+    def with_scene(self, number: int, frames: bool = True) -> Window:
+        """The window with its clip's agents and map, for scores and pictures."""
+        return self.cut(number, _recent_scene(self.dataset, int(self.clips[number])), frames)
+
+    def at_most(self, count: int) -> "Windows":
+        """The windows of clips spread evenly over the list. Whole clips are taken first, to keep their mix of marks."""
+        if not 0 < count < len(self):
+            return self
+        kept = np.sort(np.argsort((self.clips * 0.6180339887498949) % 1, kind="stable")[:count])
+        subset = copy.copy(self)
+        subset.clips, subset.times = self.clips[kept], self.times[kept]
+        return subset
+
+    def require(self) -> "Windows":
+        if not len(self):
+            raise UserError(self.why_none)
+        return self
+
+
+@lru_cache(2048)
+def _recent_clip(dataset: Dataset, number: int) -> Clip:
+    return dataset.clip(number, scene=False)
+
+
+@lru_cache(4)
+def _recent_scene(dataset: Dataset, number: int) -> Clip:
+    return dataset.clip(number)
+
+
+class Catalog:
+    """An opened dataset, with what it takes to list windows."""
+
+    def __init__(self, options: DataOptions) -> None:
+        if not options.path:
+            raise UserError("set data.path to a dataset. `tokendrive data generate OUT` makes one.")
+        store = Store(options.path)
+        self.options = options
+        self.manifest: Manifest = read_manifest(store)
+        for fault in size_faults(store, self.manifest["shards"]):
+            raise UserError(f"{fault}. Copy or import the dataset again.")
+        self.dataset = Dataset(store, self.manifest)
+
+    def _entries(self) -> Iterator[tuple[str, ClipEntry]]:
+        return ((shard["split"], clip) for shard in self.manifest["shards"] for clip in shard["clips"])
+
+    def cameras(self) -> tuple[str, ...]:
+        """The cameras that `data.cameras` names, or the first that all clips with cameras have."""
+        rigs = list(dict.fromkeys(tuple(clip["cameras"]) for _, clip in self._entries() if clip["cameras"]))
+        known = list(dict.fromkeys(name for rig in rigs for name in rig))
+        wanted = self.options.cameras
+        if isinstance(wanted, int):
+            return tuple(([name for name in known if all(name in rig for rig in rigs)] or known[:1])[:wanted])
+        for name in wanted:
+            if name not in known:
+                raise UserError(f"data.cameras: {self.options.path} has no camera {name!r}. It has {known}.")
+        return tuple(wanted)
+
+    def windows(self, spec: WindowSpec, split: str, select: Literal["marks", "grid"]) -> Windows:
+        options = self.options
+        spec = replace(spec, command=options.command)
+        reach = max(spec.history_s, spec.horizon_s, options.history_s)
+        lacking: Counter[str] = Counter()
+        counts, times = [], [np.empty(0)]
+        for clip_split, clip in self._entries():
+            found: list[float] = []
+            why = f"are not in the {split} split" if split not in ("all", clip_split) else _unfit(clip, spec, options)
+            if not why:
+                if clip["owns"] != [None, None] and reach > self.manifest["overlap_s"]:
+                    raise UserError(
+                        f"{options.path}: drive {clip['drive']!r} was cut into clips that overlap by "
+                        f"{self.manifest['overlap_s']:g} s. Import it again with overlap_s={math.ceil(reach)}."
+                    )
+                found = _times(clip, spec, options, select)
+                why = f"lack {options.history_s:g} s of history (data.history_s) and {spec.horizon_s:g} s of future"
+                if found and options.stop_and_go:
+                    found = [time for time in found if _stops_and_goes(clip, time, time + spec.horizon_s)]
+                    why = "never stop and go (data.stop_and_go)"
+            counts.append(len(found))
+            if found:
+                times.append(np.array(found, float))
+            else:
+                lacking[why] += 1
+        windows = Windows(self.dataset, spec, np.repeat(np.arange(len(counts)), counts), np.concatenate(times))
+        causes = "; ".join(f"{count} {why}" for why, count in lacking.most_common())
+        windows.why_none = f"{options.path} has no usable window in split {split}. Of its clips, {causes}."
+        if any("split" in why for why in lacking):
+            windows.why_none += " data.split=all uses every split."
+        return windows
+
+
+def _unfit(clip: ClipEntry, spec: WindowSpec, options: DataOptions) -> str:
+    if options.scenarios and clip["scenario"] not in options.scenarios:
+        return "are of other scenarios (data.scenarios)"
+    return next((f"have no camera {name!r}" for name in spec.cameras if name not in clip["cameras"]), "")
+
+
+def _times(clip: ClipEntry, spec: WindowSpec, options: DataOptions, select: str) -> list[float]:
+    """The presents at which every sensor that the model reads has its history and its future, without a gap."""
+
+    def narrowed(spans: Spans, after: float) -> Spans:
+        return [(start + options.history_s - EPS, end - after + EPS) for start, end in spans]
+
+    start, end = decode_bounds(clip["owns"])
+    usable = _overlap([(start - EPS, end - 2 * EPS)], narrowed(clip["poses"], spec.horizon_s))
+    for name in spec.cameras:
+        # A camera may run a little ahead of the poses, so its last frame still serves just after it was taken.
+        usable = _overlap(usable, narrowed(clip["cameras"][name], max(spec.future_frame_times, default=0) - STALE_S))
+    marks = [time for time in (clip["marks"] or {}).values() if any(a <= time <= b for a, b in usable)]
+    if select == "marks" and clip["marks"] is not None:
+        return sorted(set(marks))
+    stride = max(options.stride_s, clip["pose_step"])
+    grid = [k * stride for a, b in usable for k in range(math.ceil(a / stride), math.floor(b / stride) + 1)]
+    if not marks:
+        return grid
+    taken = {round(time, 3) for time in marks}
+    return sorted({*marks, *(time for time in grid if round(time, 3) not in taken)})
+
+
+def _overlap(first: Spans, second: Spans) -> Spans:
+    return [(max(a, c), min(b, d)) for a, b in first for c, d in second if max(a, c) <= min(b, d)]
+
+
+def _stops_and_goes(clip: ClipEntry, start: float, end: float) -> bool:
+    return any(
+        off is not None and off <= end + EPS and stop_end - max(stop_start, start) >= MIN_STOP_S - EPS
+        for stop_start, stop_end, off in clip["stops"]
+    )
