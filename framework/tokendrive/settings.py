@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, overload
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -70,7 +70,11 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
-def merge(schema: type[T] | T, *layers: Layer) -> T:
+@overload
+def merge(schema: type[T], *layers: Layer) -> T: ...
+@overload
+def merge(schema: T, *layers: Layer) -> T: ...
+def merge(schema: Any, *layers: Layer) -> Any:
     """Apply the layers in turn to a dataclass's defaults. Unknown keys and wrong types are refused by name."""
     config = OmegaConf.structured(schema)
     for where, values in layers:
@@ -82,7 +86,7 @@ def merge(schema: type[T] | T, *layers: Layer) -> T:
                 raise UserError(f"{where}: there is no setting {key}. {hint[0] if hint else ''}".rstrip()) from None
             except (OmegaConfBaseException, ValueError, TypeError) as error:
                 raise UserError(f"{where}: {key}={value}: {str(error).splitlines()[0]}") from None
-    return cast(T, OmegaConf.to_object(config))
+    return OmegaConf.to_object(config)
 
 
 def _assign(config: DictConfig, key: str, value: Any) -> None:

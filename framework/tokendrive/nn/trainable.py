@@ -1,0 +1,34 @@
+"""What one stage of an experiment optimises."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from tokendrive_data.batches import Batch
+from tokendrive_data.window import WindowSpec
+from tokendrive_data.windows import Windows
+
+
+class Trainable(nn.Module, ABC):
+    """A plain module that knows nothing of Lightning, ranks or files."""
+
+    config: Any
+    spec: WindowSpec  # the windows that it reads
+    progress = 0.0  # the share of its stage's steps that are done
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        """`loss` is minimised. Other scalars are logged as means, and vectors as counts of a codebook's use."""
+
+    def prepare(self, windows: Windows) -> None:
+        """Load pretrained weights or take statistics of the training windows, before the first step."""
+
+    def validate(self, batch: Batch) -> dict[str, Tensor]:
+        """Figures to average over the validation windows: one value per window, or the batch's mean."""
+        return {name: value for name, value in self.loss(batch).items() if value.ndim == 0}
+
+    def pictures(self, batch: Batch) -> dict[str, np.ndarray]:
+        """RGB images to log at each validation."""
+        return {}
