@@ -1,0 +1,1 @@
+"""COMPACT-VA (arXiv 2606.07464): planning-aligned long-context memory."""

@@ -1,0 +1,102 @@
+"""The planner: memory, intent, command and ego history are the prompt, and trajectory tokens follow."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from tokendrive.config import Sampling, at_least
+from tokendrive.decode import Draw, generate
+from tokendrive.models.compact_va.intent import Intent, IntentConfig
+from tokendrive.models.compact_va.memory import Memory, MemoryConfig, MotionEmbedding
+from tokendrive.models.planner import Planner, PlannerConfig
+from tokendrive.nn.encoder import EncoderConfig
+from tokendrive.nn.transformer import TransformerConfig, embedding
+from tokendrive.sequence import Layout, Prefix, TokenModel
+from tokendrive.tokenizers.trajectory import TrajectoryConfig, TrajectoryTokenizer
+from tokendrive_data.batches import Batch
+from tokendrive_data.clip import Command
+from tokendrive_data.windows import Windows
+
+
+@dataclass
+class CompactVAConfig(PlannerConfig):
+    variant: Literal["short", "sparse", "dense", "compressed", "discrete", "continuous"] = "discrete"
+    command: bool = False
+    history_steps: int = 4  # the ego history token spans this many of memory.frame_dt
+    encoder: EncoderConfig = field(default_factory=EncoderConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
+    intent: IntentConfig = field(default_factory=IntentConfig)
+    backbone: TransformerConfig = field(default_factory=TransformerConfig)
+    tokenizer: TrajectoryConfig = field(default_factory=TrajectoryConfig)
+
+    def __post_init__(self) -> None:
+        at_least(self, "model", history_steps=3)
+
+    def variant_memory(self) -> tuple[MemoryConfig, int]:
+        """The rows of the paper's Table I: each one's levels, and the stride between its frames."""
+        newest, frames = self.memory.steps[0], sum(self.memory.steps)
+        if self.variant in ("short", "sparse", "dense"):
+            stride = (frames - 1) // max(newest - 1, 1) if self.variant == "sparse" else 1
+            return replace(self.memory, steps=[frames if self.variant == "dense" else newest], ratios=[1]), stride
+        return self.memory, 1
+
+
+class CompactVA(Planner):
+    Config = CompactVAConfig
+    stages = ("tokenizer", "planner")
+    config: CompactVAConfig
+    tokenizer: TrajectoryTokenizer
+
+    def __init__(self, config: CompactVAConfig, cameras: tuple[str, ...]) -> None:
+        super().__init__(config, cameras)
+        width, heads, frame_dt = config.backbone.width, config.backbone.heads, config.memory.frame_dt
+        self.tokenizer = TrajectoryTokenizer(config.tokenizer, frame_dt, config.history_steps)
+        self.tokenizer.requires_grad_(False)
+        levels, stride = config.variant_memory()
+        self.memory = Memory(levels, config.encoder, len(cameras), width, heads, stride)
+        self.history = MotionEmbedding(config.history_steps, frame_dt, width)
+        self.commands = embedding(len(Command), width, std=0.2) if config.command else None
+        self.intent = None
+        if config.variant in ("discrete", "continuous"):
+            steps, dt = config.tokenizer.steps, config.tokenizer.dt
+            self.intent = Intent(config.intent, steps, dt, width, heads, discrete=config.variant == "discrete")
+        self.backbone = TokenModel(config.backbone, Layout(self.tokenizer.slots), learned_places=True)
+        self.spec = replace(
+            self.tokenizer.spec,
+            past_steps=max(config.history_steps, self.memory.past_steps),
+            cameras=cameras,
+            size=config.encoder.size,
+            frame_times=self.memory.frame_times,
+        )
+
+    def prepare(self, windows: Windows) -> None:
+        self.memory.encoder.load_pretrained()
+
+    def prompt(self, memory: Prefix, intent: Tensor | None, batch: Batch) -> Prefix:
+        tail = [] if intent is None else [intent]
+        if self.commands is not None:
+            tail.append(torch.nn.functional.embedding(batch["command"], self.commands)[:, None])
+        tail.append(self.history(batch["past"][:, -1 - self.config.history_steps :])[:, None])
+        tokens = torch.cat([memory.tokens, *(token.float() for token in tail)], 1)
+        after = self.memory.span + torch.arange(tokens.shape[1] - len(memory.positions), device=tokens.device)
+        return Prefix(tokens, torch.cat([memory.positions, after]))
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        """Equation 3."""
+        speed = self.tokenizer.start_speed(batch["past"])
+        tokens, _ = self.tokenizer.round_trip(batch["future"], speed)
+        memory = self.memory(batch)
+        intent, terms = self.intent.learn(memory.tokens, batch, speed) if self.intent else (None, {})
+        states = self.backbone(self.prompt(memory, intent, batch), self.backbone.embed(tokens, slice(None)))
+        trajectory = torch.stack(list(self.backbone.cross_entropy(states, tokens).values())).mean()
+        return terms | {"loss": trajectory + terms.get("loss", 0), "trajectory": trajectory}
+
+    def plan(self, batch: Batch, sampling: Sampling) -> dict[str, Tensor]:
+        memory, intent, notes = self.memory(batch), None, {}
+        if self.intent:
+            intent, notes["intent_code"] = self.intent.infer(memory.tokens, batch.get("intent"))
+        tokens = generate(self.backbone, self.prompt(memory, intent, batch), batch["seed"], Draw.of(sampling))
+        speed = self.tokenizer.start_speed(batch["past"]).repeat_interleave(tokens.shape[1])
+        return notes | {"poses": self.tokenizer.decode(tokens.flatten(0, 1), speed).unflatten(0, tokens.shape[:2])}

@@ -1,0 +1,1 @@
+"""Codecs between tokens and scenes or actions."""
