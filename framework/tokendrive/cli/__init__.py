@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tokendrive.cli import data, results, world
+from tokendrive.cli import data, results, runs, world
 from tokendrive_data.errors import UserError
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(data.app, name="data")
+app.add_typer(runs.app)
 app.add_typer(world.app)
 app.add_typer(results.app)
 

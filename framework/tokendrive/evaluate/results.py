@@ -79,7 +79,9 @@ def by_scenario(rows: Iterable[Row]) -> dict[str, list[Row]]:
 
 def caveats(about: Mapping[str, Any]) -> list[str]:
     """What must be said beside every figure of an evaluation."""
-    return [text for flag, text in CAVEATS.items() if about.get(flag)]
+    intent = about.get("settings", {}).get("intent", "keep")
+    altered = [] if intent == "keep" else [f"the intent token was altered (intent={intent})"]
+    return [text for flag, text in CAVEATS.items() if about.get(flag)] + altered
 
 
 def check_destination(folder: Path) -> None:
@@ -110,7 +112,6 @@ class Evaluation:
 
     def summary(self) -> dict[str, Any]:
         names = [name for name in NAMES if name in ALWAYS_SHOWN or any(name in row for row in self.rows)]
-        notes = [row["notes"] for row in self.rows]
         return {
             "windows": len(self.rows),
             "expected": self.expected,
@@ -119,7 +120,7 @@ class Evaluation:
                 scenario: {"windows": len(rows), **_means(rows, names)}
                 for scenario, rows in by_scenario(self.rows).items()
             },
-            "notes": _means(notes, sorted(set().union(*notes)))["metrics"],
+            "notes": _notes([row["notes"] for row in self.rows]),
             "caveats": caveats(self.about),
             "about": self.about,
         }
@@ -193,3 +194,12 @@ def _means(rows: Sequence[Row], names: Sequence[str]) -> dict[str, Any]:
         "metrics": {name: math.fsum(values) / len(values) if values else math.nan for name, values in columns.items()},
         "counts": {name: len(values) for name, values in columns.items()},
     }
+
+
+def _notes(notes: Sequence[Row]) -> dict[str, float]:
+    """The mean of each of the model's own figures. A `NAME_code` is a label, so it becomes `NAME_codes_used`."""
+    figures = _means(notes, sorted(set().union(*notes)))["metrics"]
+    for name in [name for name in figures if name.endswith("_code")]:
+        del figures[name]
+        figures[f"{name}s_used"] = len({note[name] for note in notes if name in note})
+    return figures

@@ -1,0 +1,78 @@
+"""`tokendrive train`, `eval`, `export` and `demo`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokendrive import interrupt
+from tokendrive.cli.common import AsJson, Overrides, print_json, print_table
+from tokendrive_data.progress import say, speaks
+
+app = typer.Typer()
+
+
+@app.command()
+def train(
+    experiment: Annotated[str, typer.Argument(help="A shipped name, such as compact_va/small, or a YAML file.")],
+    overrides: Overrides = None,
+    show: Annotated[bool, typer.Option("--show", help="Print every setting, and train nothing.")] = False,
+) -> None:
+    """Train an experiment's stages, or resume them."""
+    with interrupt.listening():  # before the slow imports, so that an early signal is not fatal
+        from tokendrive.experiment import as_yaml, load_experiment
+        from tokendrive.train import stages
+
+        config = load_experiment(experiment, overrides or ())
+        if show:
+            print(as_yaml(config), end="")
+        else:
+            stages.train(config)
+
+
+@app.command("eval")
+def evaluate(
+    policy: Annotated[str, typer.Argument(help="A run, an export, constant-velocity or logged.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a policy's plans, and write one row per window."""
+    from tokendrive.evaluate import run
+
+    evaluation = run.evaluate(policy, overrides or ())
+    if not speaks():
+        return
+    summary = evaluation.summary()
+    if as_json:
+        print_json(summary | {"out": str(evaluation.folder)})
+        return
+    scenarios = summary["scenarios"] if len(summary["scenarios"]) > 1 else {}
+    print_table(
+        ["metric", "value", "windows", *scenarios],
+        [
+            [name, value, summary["counts"][name], *(part["metrics"][name] for part in scenarios.values())]
+            for name, value in summary["metrics"].items()
+        ],
+    )
+    for caveat in summary["caveats"]:
+        print(f"Note: {caveat}.")
+    print(f"Scored {summary['windows']} of {summary['expected']} windows. The rows are in {evaluation.folder}")
+
+
+class Checkpoint(StrEnum):
+    best = "best"
+    latest = "latest"
+
+
+@app.command()
+def export(
+    run: Path,
+    out: Path,
+    checkpoint: Annotated[Checkpoint | None, typer.Option(help="A checkpoint, in place of the final policy.")] = None,
+) -> None:
+    """Write a policy folder that loads without Lightning or the training data."""
+    from tokendrive.train.export import export
+
+    export(run, out, checkpoint)
+    say(f"Wrote {out}. Load it with Policy.load({str(out)!r}).")

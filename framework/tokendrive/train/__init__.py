@@ -1,0 +1,1 @@
+"""Training: the stages of an experiment, their LightningModule, and what a run keeps."""

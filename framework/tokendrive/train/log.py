@@ -1,0 +1,117 @@
+"""A run's record: `metrics.jsonl` and pictures on disk, mirrored to W&B. A W&B failure never stops training."""
+
+import json
+import math
+import netrc
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+import numpy as np
+from PIL import Image
+
+from tokendrive.config import Experiment, Wandb, require
+from tokendrive_data.errors import UserError
+from tokendrive_data.files import atomic_write, write_bytes
+from tokendrive_data.progress import say
+
+STEP = "trainer/global_step"
+
+
+def wandb_mode(settings: Wandb) -> Any:
+    """Decided before W&B starts, since W&B itself would prompt for a missing key, or fail."""
+    mode = os.environ.get("WANDB_MODE", "auto") if settings.mode == "auto" else settings.mode
+    if mode not in ("auto", "online"):
+        return mode
+    has_key = bool(os.environ.get("WANDB_API_KEY"))
+    with suppress(OSError, netrc.NetrcParseError):
+        host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+        has_key = has_key or host in netrc.netrc(os.environ.get("NETRC")).hosts
+    require(
+        has_key or mode == "auto", "W&B is set to online and has no key. Run `wandb login`, or set wandb.mode=offline."
+    )
+    return "online" if has_key else "offline"
+
+
+class RunLog:
+    """Only rank 0 writes."""
+
+    def __init__(self, config: Experiment, active: bool = True) -> None:
+        self.config, self.active, self.folder = config, active, Path(config.run.dir)
+        self._mirrored = active and wandb_mode(config.wandb) != "disabled"
+        self._run: Any = None
+
+    def write(
+        self, stage: str, step: int, values: Mapping[str, float], pictures: Mapping[str, np.ndarray] = {}
+    ) -> None:
+        if not self.active:
+            return
+        values = {name: value for name, value in values.items() if math.isfinite(value)}
+        if values:
+            self._append(json.dumps({"stage": stage, "step": step, **values}))
+        files = {name: self.folder / "pictures" / stage / f"{name}-{step:07d}.png" for name in pictures}
+        for name, path in files.items():
+            with atomic_write(path) as file:
+                Image.fromarray(pictures[name]).save(file, "PNG", compress_level=1)
+        if self._mirrored:
+            with self._guard():
+                import wandb
+
+                self._run = self._run or self._start()
+                row = {**values, **{f"pictures/{name}": wandb.Image(str(path)) for name, path in files.items()}}
+                prefix = "" if stage == "planner" else f"{stage}/"
+                self._run.log({prefix + name: value for name, value in (row | {STEP: step}).items()})
+
+    def _append(self, line: str) -> None:
+        path = self.folder / "metrics.jsonl"
+        try:
+            with path.open("ab", buffering=0) as file:
+                size, data = file.tell(), f"{line}\n".encode()
+                if file.write(data) < len(data):  # a full disk must not leave half a line
+                    file.truncate(size)
+        except OSError as error:
+            raise UserError(
+                f"cannot write {path}: {error.strerror}. Free some space or mend the permissions."
+            ) from None
+
+    def _start(self) -> Any:
+        import wandb
+
+        settings, mode, id_file = self.config.wandb, wandb_mode(self.config.wandb), self.folder / "wandb" / "id"
+        if not id_file.exists():
+            write_bytes(id_file, os.environ.get("WANDB_RUN_ID", uuid.uuid4().hex[:12]).encode())
+        run = wandb.init(
+            id=id_file.read_text(),
+            resume="allow" if mode == "online" else None,
+            mode=mode,
+            dir=self.folder,
+            project=settings.project,
+            entity=settings.entity or None,
+            group=settings.group or None,
+            name=settings.name or self.folder.name,
+            config=asdict(self.config),
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+        for prefix in ["", *(f"{stage}/" for stage in self.config.stages if stage != "planner")]:
+            for section in ("train", "val", "val_windows", "codes", "speed", "pictures"):
+                run.define_metric(f"{prefix}{section}/*", step_metric=prefix + STEP)
+        say(f"W&B: {run.url}" if mode == "online" else f"W&B is offline. To upload: wandb sync {Path(run.dir).parent}")
+        return run
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._mirrored = False
+            say(f"W&B failed ({error!r}). Training goes on, and metrics.jsonl has every figure.")
+
+    def close(self, succeeded: bool) -> None:
+        if self._run:
+            with self._guard():
+                self._run.finish(exit_code=0 if succeeded else 1)

@@ -1,0 +1,75 @@
+"""A run's folder: one writer at a time, and a resume only with the settings and data that it began with."""
+
+import fcntl
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+from tokendrive.config import Experiment, Provenance, require
+from tokendrive.experiment import as_yaml, load_experiment
+from tokendrive.settings import flatten
+from tokendrive_data.errors import UserError
+from tokendrive_data.files import write_bytes
+
+CONFIG, LOCK = "config.yaml", ".lock"
+_FREE_ON_RESUME = (
+    *("run.dir", "wandb.", "provenance.", "sampling.", "metrics.", "data.path", "data.workers"),
+    *("trainer.max_steps", "trainer.accelerator", "trainer.devices", "trainer.num_nodes"),
+)
+FREE_IN_SCHEDULES = ("micro_batch", "log_every", "val_every", "val_windows", "checkpoint_every")
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    """A POSIX lock, which network file systems honour, loader workers do not inherit, and a kill releases."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / LOCK).open("a")
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}. Mend that, or set another run.dir.") from None
+    with file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except (BlockingIOError, PermissionError):
+            raise UserError(f"another job is writing to {folder}. Wait for it, or set another run.dir.") from None
+        yield
+
+
+def provenance(data_hash: str) -> Provenance:
+    root = Path(__file__).parents[3]
+    commit = ""
+    if (root / "framework").is_dir() and (root / ".git").exists():
+        described = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        commit = subprocess.run(described, capture_output=True, text=True, check=False).stdout.strip()
+    return Provenance(version("tokendrive"), commit, data_hash)
+
+
+def check_run(config: Experiment, data_hash: str) -> None:
+    """Refuse a folder that holds anything but this same run."""
+    folder = Path(config.run.dir)
+    if not (folder / CONFIG).exists():
+        require(not folder.exists() or folder.is_dir(), f"{folder} is a file. Set another run.dir.")
+        ours = (LOCK, "launch", f"{CONFIG}.part")
+        others = folder.exists() and any(path.name not in ours for path in folder.iterdir())
+        require(not others, f"{folder} is not empty and is not a run. Set another run.dir.")
+    elif any(folder.glob("checkpoints/*/*.ckpt")) or (folder / "policy").exists():
+        saved = load_experiment(folder / CONFIG)
+        require(
+            saved.provenance.data_hash == data_hash,
+            f"{folder} was trained on other data than {config.data.path}: on {saved.data.path} as it was then. "
+            "Resume with that data, or set another run.dir.",
+        )
+        before, now = dict(flatten(asdict(saved))), dict(flatten(asdict(config)))
+        changed = [
+            f"{key} was {before.get(key)} and is {value}"
+            for key, value in now.items()
+            if before.get(key) != value and not key.startswith(_FREE_ON_RESUME) and not key.endswith(FREE_IN_SCHEDULES)
+        ]
+        require(not changed, f"cannot resume {folder}: {'; '.join(changed[:5])}. Undo that, or set another run.dir.")
+
+
+def write_config(config: Experiment) -> None:
+    write_bytes(Path(config.run.dir, CONFIG), as_yaml(config).encode())

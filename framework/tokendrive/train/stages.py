@@ -1,0 +1,93 @@
+"""Running an experiment: each stage that is not yet finished, and then the policy."""
+
+import hashlib
+import shlex
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from tokendrive import interrupt
+from tokendrive.config import Experiment
+from tokendrive.models import Planner, planner_class
+from tokendrive.policy.storage import save_policy
+from tokendrive.ranks import Ranks, on_ranks
+from tokendrive.train.log import RunLog, wandb_mode
+from tokendrive.train.run_folder import FREE_IN_SCHEDULES, check_run, locked, provenance, write_config
+from tokendrive_data.progress import say
+from tokendrive_data.windows import Catalog
+
+
+def train(config: Experiment) -> Path:
+    """Train or resume, and return the run's folder."""
+    with interrupt.listening():
+        on_ranks(config.trainer, _train, config)
+    return Path(config.run.dir)
+
+
+def build_model(config: Experiment, cameras: tuple[str, ...]) -> Planner:
+    torch.manual_seed(config.seed)
+    return planner_class(config.model.kind)(config.model, cameras)
+
+
+def preflight(config: Experiment) -> tuple[Catalog, Planner]:
+    """Find every mistake that can be found before anything is trained or written."""
+    wandb_mode(config.wandb)
+    catalog = Catalog(config.data)
+    check_run(config, catalog.dataset.digest)
+    model = build_model(config, catalog.cameras())
+    catalog.windows(model.spec, config.data.split, config.data.train_windows).require()
+    return catalog, model
+
+
+def _train(ranks: Ranks, config: Experiment) -> None:
+    catalog, model = preflight(config)
+    folder = Path(config.run.dir)
+    config.provenance = provenance(catalog.dataset.digest)
+    with ExitStack() as stack:
+        ranks.barrier()
+        if ranks.rank == 0:
+            stack.enter_context(locked(folder))
+            write_config(config)
+        ranks.barrier()
+        log = RunLog(config, active=ranks.rank == 0)
+        stack.push(lambda failure, *_: log.close(succeeded=failure is None))
+        steps = {stage: _STAGES[stage](model, catalog, config, ranks, log) for stage in config.stages}
+        if ranks.rank == 0:
+            save_policy(folder / "policy", model, config.data, asdict(config.provenance) | {"steps": steps})
+    say(f"The policy is in {folder / 'policy'}. Next: tokendrive eval {shlex.quote(str(folder))}")
+
+
+def _tokenizer(model: Planner, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
+    from tokendrive.train.fit import fit
+
+    tokenizer, folder = model.tokenizer, Path(config.run.dir, "checkpoints", "tokenizer")
+    with ExitStack() as stack:
+        if config.run.shared_dir:
+            settings = asdict(config.tokenizer) | asdict(config.data)
+            settings = {k: v for k, v in settings.items() if k not in (*FREE_IN_SCHEDULES, "path", "workers")}
+            key = (
+                tokenizer.config,
+                tokenizer.spec,
+                settings,
+                config.seed,
+                config.trainer.precision,
+                catalog.dataset.digest,
+            )
+            folder = Path(config.run.shared_dir, f"tokenizer-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}")
+            if ranks.rank == 0:
+                stack.enter_context(locked(folder, wait=True))
+            ranks.barrier()
+        steps = fit("tokenizer", tokenizer.requires_grad_(True), folder, catalog, config, ranks, log)
+    tokenizer.requires_grad_(False)
+    return steps
+
+
+def _planner(model: Planner, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
+    from tokendrive.train.fit import fit
+
+    return fit("planner", model, Path(config.run.dir, "checkpoints", "planner"), catalog, config, ranks, log)
+
+
+_STAGES = {"tokenizer": _tokenizer, "planner": _planner}
