@@ -17,11 +17,12 @@ from tokendrive.metrics.names import HIGHER_IS_BETTER, NAMES, NUSCENES
 from tokendrive.report.bootstrap import FEW_LOGS, LEVEL, column, estimate
 from tokendrive.report.curves import curves_picture, read_curves
 from tokendrive.report.pictures import plan_picture
+from tokendrive_data.clip import Clip, last_at
 from tokendrive_data.dataset import Dataset
 from tokendrive_data.errors import UserError
 from tokendrive_data.files import write_bytes
 from tokendrive_data.progress import say, track
-from tokendrive_data.window import Window, WindowSpec, cut_window
+from tokendrive_data.window import Window
 
 SIGNATURE = b"<!doctype html>\n<!-- tokendrive report -->"
 
@@ -97,23 +98,22 @@ def _results(evaluation: Evaluation, worst: int, by: str) -> dict[str, Any]:
 
 
 def _windows(evaluation: Evaluation, rows: Sequence[Row]) -> tuple[list[Window], str]:
-    """The rows' windows, cut again from the dataset. Without it, what the rows hold, and the reason."""
+    """The rows' windows with their clips. If the dataset cannot be read, without them, and with the reason."""
     about = evaluation.about
     try:
         dataset = Dataset.open(about.get("data", ""))
         if dataset.digest != about.get("data_digest"):
             raise UserError(f"{about['data']} has changed since the evaluation.")
-        specs = [WindowSpec(dt=row["dt"], steps=len(row["truth"])) for row in rows]
-        windows = [
-            cut_window(dataset.clip(r["clip"]), r["time"], s, r["mark"]) for r, s in zip(rows, specs, strict=True)
-        ]
-        for window, row in zip(windows, rows, strict=True):
-            window.name = row["name"]
-        return windows, ""
+        clips = [dataset.clip(row["clip"]) for row in rows]
+        return [_window(row, clip) for row, clip in zip(rows, clips, strict=True)], ""
     except (UserError, OSError) as error:
         say(f"The worst cases have no cameras or map: {error}")
-        empty = np.empty((0, 3))
-        return [Window(empty, empty, name=row["name"], future=np.array(row["truth"])) for row in rows], str(error)
+        return [_window(row, None) for row in rows], str(error)
+
+
+def _window(row: Row, clip: Clip | None) -> Window:
+    origin = clip.poses[last_at(clip.times, row["time"])] if clip else None
+    return Window(np.empty(0), np.empty(0), future=np.array(row["truth"]), clip=clip, time=row["time"], origin=origin)
 
 
 def _embedded(figure: Figure) -> str:

@@ -8,10 +8,14 @@ import simplejpeg
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import FancyBboxPatch
 
+from tokendrive.metrics.behavior import twin_scores
 from tokendrive.plan import Plan
 from tokendrive_data.clip import Camera, last_at
 from tokendrive_data.draw import PATH_COLORS, draw_bev, draw_camera
+from tokendrive_data.errors import UserError
 from tokendrive_data.geometry import STOPPED_MPS, step_speeds
 from tokendrive_data.window import Window
 
@@ -32,6 +36,9 @@ STYLE: dict = {
 TRUTH = "logged"
 MAX_CAMERAS = 3
 STALE_S = 1.0
+HIGHLIGHT = "#ffd60a"
+CUE_TIMES = np.arange(-5, -1, 0.25)
+VISIBLE = 40  # a change of colour that is more than JPEG's noise
 
 
 @rc_context(STYLE)
@@ -43,7 +50,8 @@ def plan_picture(window: Window, plans: Mapping[str, Plan]) -> Figure:
     views = _views(window)[:MAX_CAMERAS]
 
     figure = Figure((11, 4.8 if views else 3.8), layout="constrained")
-    figure.suptitle(window.name, x=0.01, ha="left", fontweight="bold")
+    if window.name:
+        figure.suptitle(window.name, x=0.01, ha="left", fontweight="bold")
     columns = figure.add_gridspec(1, 2, width_ratios=(6.4, 4.6))
     draw_bev(figure.add_subplot(columns[1]), window.clip, window.time, window.origin, paths | samples)
     if views:
@@ -54,11 +62,83 @@ def plan_picture(window: Window, plans: Mapping[str, Plan]) -> Figure:
             ax = figure.add_subplot(rows[0, k])
             draw_camera(ax, rgb, camera, paths)
             ax.set_title(name, fontsize="small", color=MUTED)
-    draw_speeds(figure.add_subplot(rows[1, :] if views else columns[0]), window, plans, samples=True)
+    _draw_speeds(figure.add_subplot(rows[1, :] if views else columns[0]), window, plans, samples=True)
     return figure
 
 
-def draw_speeds(ax: Axes, window: Window, plans: Mapping[str, Plan], samples: bool = False) -> None:
+@rc_context(STYLE)
+def twin_picture(twins: tuple[Window, Window], plans: Mapping[str, tuple[Plan, Plan]]) -> Figure:
+    """A column for each twin at its decision: older frames that differ, the present, and when each model moves off."""
+    if not plans or any(twin.twin_future is None or not _views(twin) for twin in twins):
+        raise UserError("a twin picture needs a pair's two windows at their decision, with cameras, and their plans")
+    pairs = {time: [_panorama(twin, time) for twin in twins] for time in (*CUE_TIMES, 0.0)}
+    changed = {time: np.abs(a.astype(int) - b).max(-1) > VISIBLE for time, (a, b) in pairs.items()}
+    cues = [time for time in CUE_TIMES if changed[time].any()] or list(CUE_TIMES)
+    times = [*sorted({cues[len(cues) // 5], cues[len(cues) * 3 // 4]}), 0]
+    height = 5.0 / np.divide(*changed[0].shape[::-1])
+
+    figure = Figure((11.5, 4.2 + height * len(times)))
+    figure.set_layout_engine("constrained", w_pad=0.1)
+    heading, body = figure.subfigures(2, 1, height_ratios=(0.7, 3.5 + height * len(times)))
+    heading.text(0.5, 0.62, "The same present, two right answers", ha="center", size=15, weight="bold")
+    explanation = "The ego stands, and must choose when to go. Only what it saw seconds ago (boxed) tells A from B."
+    heading.text(0.5, 0.22, explanation, ha="center", size=10.5, color=MUTED)
+    axes = body.subplots(len(times) + 1, 2, height_ratios=[height] * len(times) + [2.1])
+    for row, time in zip(axes, times, strict=False):
+        for ax, rgb in zip(row, pairs[time], strict=True):
+            _draw_frame(ax, rgb, changed[time])
+        label = f"{-time:g} s ago" if time else "now"
+        label += "\nidentical" if np.array_equal(*pairs[time]) else "\ndifferent"
+        row[0].set_ylabel(label, rotation=0, ha="right", va="center", size=10.5, color=INK, labelpad=8)
+    for k, (twin, top, bottom) in enumerate(zip(twins, axes[0], axes[-1], strict=True)):
+        own = {name: pair[k] for name, pair in plans.items()}
+        _draw_speeds(bottom, twin, own)
+        right = _draw_verdicts(bottom, twin, own)
+        top.set_title(f"Scene {'AB'[k]}: the right move is to {right}", size=11.5, weight="bold")
+    ceiling = (1.1 + 0.15 * len(plans)) * max(ax.get_ylim()[1] for ax in axes[-1])
+    axes[-1, 0].set(ylim=(-0.03 * ceiling, ceiling))
+    axes[-1, 1].set(ylim=(-0.03 * ceiling, ceiling), ylabel="")
+    return figure
+
+
+def _draw_frame(ax: Axes, rgb: np.ndarray, changed: np.ndarray) -> None:
+    from scipy import ndimage
+
+    ax.imshow(rgb, interpolation="bicubic")
+    regions, _ = ndimage.label(ndimage.maximum_filter(changed, max(len(rgb) // 10, 3)))
+    for rows, columns in ndimage.find_objects(regions):
+        corner, size = (columns.start - 0.5, rows.start - 0.5), (columns.stop - columns.start, rows.stop - rows.start)
+        outline = f"round,pad=0,rounding_size={len(rgb) / 40}"
+        ax.add_patch(FancyBboxPatch(corner, *size, outline, fill=False, color=HIGHLIGHT, linewidth=1.6))
+    ax.set(xticks=[], yticks=[], frame_on=False)
+
+
+def _draw_verdicts(ax: Axes, twin: Window, plans: Mapping[str, Plan]) -> str:
+    """Add a legend of when each plan moves off, and return in words when the truth does."""
+    assert twin.future is not None and twin.twin_future is not None
+
+    def words(move_off_s: float) -> str:
+        return "stay" if np.isnan(move_off_s) else f"go after {move_off_s:.1f} s"
+
+    colors = cycle(PATH_COLORS)
+    lines = [Line2D([], [], color=next(colors), linewidth=5, alpha=0.45)]
+    labels = ["the expert"]
+    for (name, plan), color in zip(plans.items(), colors, strict=False):
+        scores = twin_scores(plan.poses[None], twin.future[None], twin.twin_future[None], plan.dt)
+        verdict = {1: "\N{CHECK MARK}", 0: "\N{BALLOT X}"}.get(scores["twin_accuracy"].item(), "")
+        lines.append(Line2D([], [], color=color, linewidth=1.8))
+        labels.append(f"{name}: {words(scores['planned_move_off_s'].item())}  {verdict}")
+    ax.legend(lines, labels, loc="upper left", fontsize=9.5)
+    return words(scores["true_move_off_s"].item())
+
+
+def _panorama(window: Window, time: float) -> np.ndarray:
+    """The first two cameras side by side."""
+    frames = [_frame_at(camera, window.time + time) for _, _, camera in _views(window)[:2] if camera]
+    return np.concatenate(frames, 1)
+
+
+def _draw_speeds(ax: Axes, window: Window, plans: Mapping[str, Plan], samples: bool = False) -> None:
     """The truth is the wide line, so that a plan that matches it stays visible."""
 
     def draw(poses: np.ndarray, dt: float, **style: object) -> None:
@@ -76,7 +156,7 @@ def draw_speeds(ax: Axes, window: Window, plans: Mapping[str, Plan], samples: bo
     ax.set(xlabel="seconds from now", ylabel="speed (m/s)", xlim=(0, max(ax.dataLim.xmax, 1)), ylim=(-0.03 * top, top))
 
 
-def frame_at(camera: Camera, time: float) -> np.ndarray:
+def _frame_at(camera: Camera, time: float) -> np.ndarray:
     return simplejpeg.decode_jpeg(camera.frames[int(last_at(camera.times, time))])
 
 
@@ -89,7 +169,7 @@ def _views(window: Window) -> list[tuple[str, np.ndarray, Camera | None]]:
     if window.clip is None:
         return [("", rgb, None) for frames in window.frames[-1:] for rgb in frames]
     return [
-        (name, frame_at(camera, window.time), camera)
+        (name, _frame_at(camera, window.time), camera)
         for name, camera in window.clip.cameras.items()
         if abs(camera.times[last_at(camera.times, window.time)] - window.time) <= STALE_S
     ]
