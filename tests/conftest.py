@@ -13,3 +13,23 @@ def samples():
     if not os.environ.get("TOKENDRIVE_SAMPLES"):
         pytest.skip("set TOKENDRIVE_SAMPLES to the folder of real samples")
     return Path(os.environ["TOKENDRIVE_SAMPLES"])
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    """A tiny generated dataset, with every scenario in training and some clips for validation."""
+    from tokendrive_data.world import WorldOptions, generate
+
+    path = tmp_path_factory.mktemp("world") / "data"
+    generate(path, WorldOptions(clips=16, width=64, height=32, workers=1))
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(world, tmp_path_factory):
+    """A finished run of compact_va/smoke on `world`. Tests must not change it."""
+    from commands import invoke
+
+    run = tmp_path_factory.mktemp("trained") / "run"
+    invoke("train", "compact_va/smoke", f"data.path={world}", f"run.dir={run}", "trainer.precision=32-true")
+    return run
