@@ -15,7 +15,6 @@ from tokendrive_data.manifest import Manifest
 from tokendrive_data.window import DECISION
 from tokendrive_data.world.render import Renderer, check_rig, extrinsics, intrinsics
 from tokendrive_data.world.scenarios import BODY, FRAME_S, SCENARIOS, Scene, check_scenarios, draw_pair
-from tokendrive_data.world.shapes import vehicle
 from tokendrive_data.world.traffic import DT, TICK, Traffic
 
 HORIZON_S = 6.5  # of poses after the last frame
@@ -63,7 +62,7 @@ def film_pair(scenario: str, index: int, options: WorldOptions, split: str = "")
         poses = drive.run_to((max(ends) if DECISION in scene.marks else end) + HORIZON_S).poses()
         times = np.arange(len(poses)) / round(1 / DT)
         filmed = slice(0, round(end / DT) + 1, TICK)
-        frames = renderer.film(poses[filmed], [vehicle(car.size, car.colour) for car in scene.cars[1:]])
+        frames = renderer.film(poses[filmed], scene.vehicles)
         lens = intrinsics(options.width, options.height)
         clip = Clip(
             drive=scene.name,

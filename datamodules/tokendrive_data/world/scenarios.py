@@ -8,9 +8,11 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import shapely
 
 from tokendrive_data.clip import Body, Command
 from tokendrive_data.errors import UserError
@@ -20,12 +22,12 @@ from tokendrive_data.world import shapes
 from tokendrive_data.world.roads import LEFT, OPPOSITE, OWN, RIGHT, Arm, Junction, Route, Sign
 from tokendrive_data.world.scenery import Scenery, colour, draw_scenery
 from tokendrive_data.world.sight import MAST, bearings, from_mast, layers
-from tokendrive_data.world.traffic import DT, TICK, Car, Ego, Traffic, timed
+from tokendrive_data.world.traffic import AT_LINE_M, DT, TICK, Car, Ego, Traffic, timed
 
 Rng = np.random.Generator
 FRAME_S = TICK * DT
 BODY = Body(front=2.25, rear=2.25, width=1.9)
-LAST_MOVE_OFF_S = 5.3
+LAST_MOVE_OFF_S = 5.2  # so that it comes before 5.4 s on a 10 Hz grid too
 
 
 @dataclass
@@ -40,6 +42,10 @@ class Scene:
     scenario: str = ""
     log: str = ""
     name: str = ""
+
+    @cached_property
+    def vehicles(self) -> list[shapes.Shape]:
+        return [shapes.vehicle(car.size, car.colour) for car in self.cars[1:]]
 
 
 Take = tuple[Scene, Traffic]  # a scene, and the expert's drive through it so far
@@ -123,20 +129,24 @@ def hidden_cross_traffic(rng: Rng) -> list[Take]:
     pacer = _car(rng, junction.route(LEFT, Command.STRAIGHT), cruise=rng.uniform(4.5, 6.5))
     scene.cars.append(timed(pacer, _cleared, free))
     other = _car(rng, junction.route(RIGHT, Command.STRAIGHT), van=0.6, cruise=rng.uniform(3.8, 4.5))
-    other = timed(other, _cleared, free + rng.uniform(3.1, 3.7))
+    other = timed(other, _cleared, free + rng.uniform(3.3, 3.9))
 
     # The kiosk is just wide enough to hide the car from before the last second until the pacer has left.
     pose = np.array(ego.pose)
     places = other.route.poses(other.s + other.cruise * np.array([decision - 1.1, free]))
     right, left = bearings(from_mast(pose[None], places[None]), np.array(other.size))
     bearing, spread = (left.max() + right.min()) / 2, (left.max() - right.min()) / 2
-    distance, depth = rng.uniform(4.0, 4.6), rng.uniform(0.8, 1.2)
-    size = (depth, 2 * distance * math.tan(spread), rng.uniform(2.8, 3.3))
-    place = to_world(to_world(pose, np.array([*MAST[:2], bearing])), np.array([distance + depth / 2, 0, 0]))
-    if box_corners(place, *size[:2]).max() > -junction.lane - 0.6:
-        return []  # it would stand in the road
-    scene.scenery.props.append((place, shapes.building(size, colour(rng, (0, 0.1, 0.45), (1, 0.3, 0.65)))))
-    return _twins(scene, None, other)
+    eye = to_world(pose, np.array([*MAST[:2], bearing]))
+    depth, height, paint = rng.uniform(0.6, 1.0), rng.uniform(2.8, 3.3), colour(rng, (0, 0.1, 0.45), (1, 0.3, 0.65))
+    props = [box_corners(place, *shape.size[:2]) for place, shape in scene.scenery.props]
+    taken = shapely.GeometryCollection([shapely.Polygon(outline) for outline in (junction.outline(0.2), *props)])
+    for distance in np.arange(3.0, 6.0, 0.2):
+        size = (depth, 2 * distance * math.tan(spread), height)
+        place = to_world(eye, np.array([distance + depth / 2, 0, 0]))
+        if not taken.intersects(shapely.Polygon(box_corners(place, *size[:2]))):
+            scene.scenery.props.append((place, shapes.building(size, paint)))
+            return _twins(scene, None, other)
+    return []
 
 
 def unprotected_turn(rng: Rng) -> list[Take]:
@@ -153,7 +163,7 @@ def unprotected_turn(rng: Rng) -> list[Take]:
 
     # The car halts at the first spot that the lorry will hide.
     route = junction.route(OPPOSITE, Command.STRAIGHT, lane=1)
-    other = _car(rng, route, van=0.6, rank=1, pull=3.0, brake=3.0, short=0.0)
+    other = _car(rng, route, van=0.6, rank=1, cruise=9.0, pull=3.2, brake=3.0, short=0.0)
     spots = route.entry - np.arange(4, 16, 0.25)
     parked = np.array([[Traffic([lorry]).run_until(_standing).ego.pose]])
     edge = bearings(from_mast(np.array([ego.pose]), parked), np.array(lorry.size))[1]
@@ -208,9 +218,12 @@ def _ordinary(rng: Rng, name: str) -> Take:
     scene = _scene(rng, junction, command, 0.0 if stops else None, 0, start, speed)
     ego = scene.cars[0]
     scene.name, scene.goal = name, ego.route.exit + 30
+    if start <= AT_LINE_M:
+        ego.arrived = -ego.dwell
     if rng.random() < 0.55 and start > 8:
         route = junction.route(OWN, command if rng.random() < 0.6 else Command(rng.integers(3)))
-        lead = _car(rng, route, cruise=rng.uniform(3, 6), s=ego.s + 8 + speed * rng.uniform(0.8, 1.4))
+        lead = _car(rng, route, cruise=rng.uniform(3, 6))
+        lead.s = ego.s + 8 + speed * (rng.uniform(0.8, 1.4) + max(speed - lead.cruise, 0) / 5)
         lead.speed, lead.dwell = lead.cruise, rng.uniform(1, 2.5)
         if stops or rng.random() < 0.4:  # it stops at the sign, or hesitates
             lead.line = route.entry

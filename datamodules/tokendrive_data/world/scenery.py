@@ -48,7 +48,7 @@ def draw_scenery(rng: np.random.Generator, junction: Junction, stop_line: np.nda
             depth = 0.5 * np.array([math.cos(arm.heading), math.sin(arm.heading)])
             paint.append((np.concatenate([line, line[::-1] - depth]), shapes.WHITE))
         if arm.sign != "none":
-            props.append((junction.place(number, 0.0, arm.lanes_in * junction.lane + 0.8), shapes.signpost(arm.sign)))
+            props.append((junction.place(number, 0.5, arm.lanes_in * junction.lane + 0.8), shapes.signpost(arm.sign)))
     azimuth, elevation, warmth = rng.uniform([0, 0.4, -0.06], [math.tau, 1.2, 0.08])
     return Scenery(
         paint,

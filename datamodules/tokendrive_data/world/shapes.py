@@ -86,7 +86,8 @@ def signpost(sign: Sign) -> Shape:
     if sign == "stop":
         angles = np.pi / 8 + np.pi / 4 * np.arange(8)
         face = plate(*zip(0.55 * np.cos(angles), 0.55 * np.sin(angles), strict=True))
-        emblem = plate((0.35, 0.1), (-0.35, 0.1), (-0.35, -0.1), (0.35, -0.1))
+        letter = plate((0.07, 0.14), (-0.07, 0.14), (-0.07, -0.14), (0.07, -0.14))
+        emblem = letter + np.multiply.outer([-0.33, -0.11, 0.11, 0.33], [[0, 1, 0]])
     else:
         face, emblem = plate((0.6, 0.4), (-0.6, 0.4), (0, -0.6)), plate((0.34, 0.25), (-0.34, 0.25), (0, -0.32))
     parts = [(_box(0.07, 0.07, 0, 2.9)[WALLS], STEEL), (face[:, ::-1], STEEL), (face, RED), (emblem, WHITE)]

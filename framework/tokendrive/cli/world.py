@@ -31,3 +31,26 @@ def generate(
         print_json({"path": str(out), "clips": clips})
     else:
         print_table(["scenario", "train clips", "val clips"], [[name, *row.values()] for name, row in clips.items()])
+
+
+@app.command()
+def drive(
+    policy: Annotated[str, typer.Argument(help="A run, an export, expert or constant-velocity.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Drive a policy through the generated world in closed loop, and film it.
+
+    Settings: scenes, seed, scenarios, width, height, videos, out, workers, device.
+    """
+    from tokendrive import closed_loop
+    from tokendrive.settings import merge, parse_overrides
+    from tokendrive_data.progress import say
+
+    summary = closed_loop.drive(policy, merge(closed_loop.DriveOptions, parse_overrides(overrides or [])))
+    if as_json:
+        print_json(summary)
+    else:
+        columns = summary["scenarios"] | {"all": {"scenes": summary["scenes"], **summary["metrics"]}}
+        print_table(["", *columns], [[name, *(column[name] for column in columns.values())] for name in columns["all"]])
+        say(f"Results and videos are in {summary['out']}")
