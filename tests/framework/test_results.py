@@ -74,3 +74,9 @@ def test_saving_leaves_other_files_alone_and_a_failed_save_keeps_the_last(scored
     with pytest.raises(TypeError):
         replace(scored, rows=[{**row, "plan": object()} for row in scored.rows]).save(tmp_path / "out")
     assert Evaluation.load(tmp_path / "out").rows == scored.rows
+
+
+def test_a_models_own_figures_are_averaged_and_its_codes_counted(scored):
+    notes = [{"intent_code": code, "forecast": value} for code, value in ((3, 0.1), (17, 0.2), (3, 0.6))]
+    rows = [row | {"notes": note} for row, note in zip(scored.rows, notes, strict=True)]
+    assert replace(scored, rows=rows).summary()["notes"] == pytest.approx({"forecast": 0.3, "intent_codes_used": 2})

@@ -30,8 +30,8 @@ def compare(
     if as_json:
         return print_json(result)
 
-    for letter, (name, evaluation) in enumerate(evaluations.items()):
-        print(f"#{letter + 1}  {evaluation.folder}", *result["caveats"][name], sep="\n    Note: ")
+    for number, (name, evaluation) in enumerate(evaluations.items(), 1):
+        print(f"#{number}  {evaluation.folder}", *result["caveats"][name], sep="\n    Note: ")
     scenarios = result["scenarios"].items()
     tables = [("all", result), *((name, table) for name, table in scenarios if table["windows"] < result["windows"])]
     for title, table in tables:

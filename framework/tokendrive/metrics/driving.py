@@ -93,9 +93,9 @@ def time_to_collision(poses: np.ndarray, speeds: np.ndarray, body: Body, traffic
 def progress(end: np.ndarray, truth: np.ndarray, dt: float, body: Body, gate: float) -> float:
     """How far along the logged path the plan's last pose lies, as a share of how far the driver got."""
     centre = np.array([(body.front - body.rear) / 2, 0.0])
-    past = resample(truth, dt, DT * np.arange(STATES))
-    driven = shapely.LineString(to_world(past, centre))
-    beyond = to_world(past[-1], centre + np.array([MIN_PROGRESS_M, 0]))
+    logged = resample(truth, dt, DT * np.arange(STATES))
+    driven = shapely.LineString(to_world(logged, centre))
+    beyond = to_world(logged[-1], centre + np.array([MIN_PROGRESS_M, 0]))
     route = shapely.LineString([*driven.coords, beyond])
     advance = gate * route.project(shapely.Point(to_world(end, centre)))
     best = max(advance, driven.length)

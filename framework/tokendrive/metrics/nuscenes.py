@@ -35,10 +35,10 @@ def collision_scores(
         return {}
     traffic = replace(traffic, poses=to_local(origin, traffic.poses))
     hits, logged = (_hits(resample(path, dt, WAYPOINTS_S), traffic) for path in (planned, truth))
-    scores = {}
+    scores: dict[str, float] = {}
     for convention, kinds in OBSTACLES.items():
         counted = np.isin(traffic.kinds, kinds)
-        scores |= _figures("collision", convention, hits[counted].any(0) & ~logged[counted].any(0))
+        scores |= _figures("collision", convention, np.any(hits[counted], 0) & ~np.any(logged[counted], 0))
     return scores
 
 

@@ -75,7 +75,7 @@ def _mismatch(first: Evaluation, second: Evaluation) -> str:
     if alone := {*map(row_key, first.rows)} ^ {*map(row_key, second.rows)}:
         return (
             f"they were scored on different windows, {len(first.rows)} and {len(second.rows)}, and only one has "
-            f"{min(alone)[0]!r}. Evaluate both with the same data.* settings."
+            f"{min(alone)[0]!r}. Evaluate both with the same data.* settings, and a baseline with like=RUN."
         )
     for key, value in thresholds(first).items():
         if (other := thresholds(second).get(key, value)) != value:

@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from tokendrive.evaluate.results import SUMMARY, Evaluation, Row, by_scenario, row_plan
-from tokendrive.metrics.names import HIGHER_IS_BETTER, NAMES, NUSCENES
+from tokendrive.metrics.names import DRIVING, HIGHER_IS_BETTER, NAMES, NUSCENES
 from tokendrive.report.bootstrap import FEW_LOGS, LEVEL, column, estimate
 from tokendrive.report.curves import curves_picture, read_curves
 from tokendrive.report.pictures import plan_picture
@@ -90,6 +90,7 @@ def _results(evaluation: Evaluation, worst: int, by: str) -> dict[str, Any]:
         "estimates": {name: estimate(column(rows, name), logs) for name in summary["metrics"]},
         "scenarios": [name for name, group in by_scenario(rows).items() if len(group) < len(rows)],
         "higher": HIGHER_IS_BETTER,
+        "driving": DRIVING,
         "nuscenes": NUSCENES,
         "by": by,
         "cases": cases,

@@ -31,7 +31,7 @@ STYLE: dict = {
     "xtick.color": MUTED,
     "ytick.color": MUTED,
     "grid.color": "#e9ecef",
-    "legend.frameon": False,
+    "legend.edgecolor": "none",
 }
 TRUTH = "logged"
 MAX_CAMERAS = 3
@@ -79,7 +79,8 @@ def twin_picture(twins: tuple[Window, Window], plans: Mapping[str, tuple[Plan, P
 
     figure = Figure((11.5, 4.2 + height * len(times)))
     figure.set_layout_engine("constrained", w_pad=0.1)
-    heading, body = figure.subfigures(2, 1, height_ratios=(0.7, 3.5 + height * len(times)))
+    grid = figure.add_gridspec(2, 1, height_ratios=(0.7, 3.5 + height * len(times)))
+    heading, body = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     heading.text(0.5, 0.62, "The same present, two right answers", ha="center", size=15, weight="bold")
     explanation = "The ego stands, and must choose when to go. Only what it saw seconds ago (boxed) tells A from B."
     heading.text(0.5, 0.22, explanation, ha="center", size=10.5, color=MUTED)
@@ -88,7 +89,7 @@ def twin_picture(twins: tuple[Window, Window], plans: Mapping[str, tuple[Plan, P
         for ax, rgb in zip(row, pairs[time], strict=True):
             _draw_frame(ax, rgb, changed[time])
         label = f"{-time:g} s ago" if time else "now"
-        label += "\nidentical" if np.array_equal(*pairs[time]) else "\ndifferent"
+        label += "\nidentical" if (pairs[time][0] == pairs[time][1]).all() else "\ndifferent"
         row[0].set_ylabel(label, rotation=0, ha="right", va="center", size=10.5, color=INK, labelpad=8)
     for k, (twin, top, bottom) in enumerate(zip(twins, axes[0], axes[-1], strict=True)):
         own = {name: pair[k] for name, pair in plans.items()}
