@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class DriveOptions:
     videos: int = 2  # of each scenario's first scenes
     out: str = ""  # by default the next free number in POLICY/drive
     workers: int = 0  # processes of one thread; 0 is one per core
-    device: str = "cpu"  # any other drives in one process
+    device: Literal["cpu", "auto"] = "cpu"  # "auto" takes a GPU if there is one, and drives in one process
 
     def __post_init__(self) -> None:
         if not (1 <= self.scenes <= MAX_SCENES and min(self.seed, self.videos, self.workers) >= 0):

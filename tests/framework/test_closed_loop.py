@@ -158,3 +158,11 @@ def test_a_video_holds_its_frames_at_their_rate(tmp_path):
         frames = list(video.decode(video=0))
     assert [frame.time for frame in frames] == pytest.approx([0, 0.4, 0.8])
     assert np.allclose([frame.to_ndarray(format="rgb24").mean((0, 1)) for frame in frames], colours, atol=5)
+
+
+def test_a_trained_policy_drives_the_same_in_workers_as_in_one_process(trained, tmp_path):
+    for workers in (1, 2):
+        options = DriveOptions(4, scenarios=["four_way_stop"], videos=0, workers=workers, out=f"{tmp_path}/{workers}")
+        assert drive(trained, options)["metrics"]["progress"] > 0
+    first, second = (json.loads((tmp_path / name / "results.json").read_text())["rows"] for name in "12")
+    assert first == second

@@ -151,5 +151,5 @@ def _project(polygons: Polygons, camera: str, width: int, height: int) -> Polygo
     start, end = points[:, crossing], points[:, following[crossing]]
     points = np.repeat(points, given, 1)
     points[:, given.cumsum()[crossing] - 1] = start + (end - start) * (NEAR_M - start[2]) / (end[2] - start[2])
-    pixels = np.floor(points[:2] / points[2] * (width / 2) + np.float32([[width / 2], [height / 2]]))
+    pixels = np.floor(points[:2] / points[2] * (width / 2) + np.array([[width], [height]], np.float32) / 2)
     return pixels, np.add.reduceat(given, firsts), inks[seen], frames[seen]

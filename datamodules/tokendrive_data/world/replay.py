@@ -16,6 +16,7 @@ from tokendrive_data.world.traffic import DT, TICK
 FPS = 10
 WIDTH, HEIGHT, CAPTION = 384, 192, 32  # of a camera's picture, and the height of the text below
 SIDE = HEIGHT + CAPTION  # of the view from above
+GAP = 4
 VIEW_M = 48.0
 PLAN = (0, 225, 255)
 
@@ -31,9 +32,9 @@ def replay(
     speeds = np.hypot(*np.gradient(poses[:, 0, :2], DT, axis=0).T)
     font = ImageFont.load_default(14)
     for step, *jpegs in zip(steps, *films, strict=True):
-        image = Image.new("RGB", (WIDTH * len(jpegs) + SIDE, SIDE))
+        image = Image.new("RGB", ((WIDTH + GAP) * len(jpegs) + SIDE, SIDE))
         for k, jpeg in enumerate(jpegs):
-            image.paste(Image.fromarray(simplejpeg.decode_jpeg(jpeg)), (k * WIDTH, 0))
+            image.paste(Image.fromarray(simplejpeg.decode_jpeg(jpeg)), (k * (WIDTH + GAP), 0))
         image.paste(_from_above(scene, poses[step], plans.get(step - step % TICK)), (image.width - SIDE, 0))
         faults = ", ".join(fault for fault, time in referee.faults.items() if time <= step * DT)
         verdict = "success" if step == last and referee.success else faults
@@ -55,7 +56,7 @@ def _from_above(scene: Scene, poses: np.ndarray, plan: np.ndarray | None) -> Ima
     for outline, colour in scene.scenery.paint:
         draw.polygon(pixels(outline), colour)
     for pose, shape in scene.scenery.props:
-        draw.polygon(pixels(box_corners(pose, *shape.size[:2])), tuple(shape.colours[0]))
+        draw.polygon(pixels(box_corners(pose, *shape.size[:2])), tuple(shape.colours[-1]), outline="black")
     for k, (pose, car) in enumerate(zip(poses, scene.cars, strict=True)):
         draw.polygon(pixels(box_corners(pose, *car.size[:2])), car.colour, outline=None if k else PLAN, width=3)
     if plan is not None:

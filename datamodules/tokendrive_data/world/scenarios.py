@@ -110,8 +110,8 @@ def _approach(
 def four_way_stop(rng: Rng) -> list[Take]:
     """A car on a cross arm stops after the ego, or before it."""
     junction = _junction(rng, "stop", "stop")
-    scene, _, stop, decision = _approach(rng, junction, Command(rng.integers(3)), rank=0, stands=(2.25, 3.3))
-    route = junction.route(OPPOSITE, Command(rng.integers(2)))
+    scene, _, stop, decision = _approach(rng, junction, Command(int(rng.integers(3))), rank=0, stands=(2.25, 3.3))
+    route = junction.route(OPPOSITE, Command(int(rng.integers(2))))
     pacer = _car(rng, route, van=0, line=route.entry, cruise=rng.uniform(5, 7), pull=rng.uniform(1.3, 1.6), dwell=2.2)
     scene.cars.append(timed(pacer, _cleared, decision + rng.uniform(0.15, 0.8)))
     route = junction.route(RIGHT if rng.random() < 0.5 else LEFT, Command(int(rng.random() < 0.7)))
@@ -124,7 +124,7 @@ def four_way_stop(rng: Rng) -> list[Take]:
 def hidden_cross_traffic(rng: Rng) -> list[Take]:
     """The road to the right is empty, or a car on it has passed behind a kiosk."""
     junction = _junction(rng, "stop" if rng.random() < 0.5 else "yield", "none")
-    scene, ego, _, decision = _approach(rng, junction, Command(rng.integers(3)), rank=1, stands=(1.25, 2.5))
+    scene, ego, _, decision = _approach(rng, junction, Command(int(rng.integers(3))), rank=1, stands=(1.25, 2.5))
     free = decision + rng.uniform(0.15, 0.6)
     pacer = _car(rng, junction.route(LEFT, Command.STRAIGHT), cruise=rng.uniform(4.5, 6.5))
     scene.cars.append(timed(pacer, _cleared, free))
@@ -211,7 +211,7 @@ def ordinary(rng: Rng) -> list[Take]:
 def _ordinary(rng: Rng, name: str) -> Take:
     stops = rng.random() < 0.3
     junction = _junction(rng, "stop" if stops else "none", "stop", bend=0.7)
-    command = Command(rng.integers(3))
+    command = Command(int(rng.integers(3)))
     start, speed = rng.uniform(22, 40), 0.0 if rng.random() < 0.2 else rng.uniform(2, 8.5)
     if not speed and rng.random() < 0.6:
         start = rng.uniform(0.5, 8)  # it has halted short of the junction
@@ -221,7 +221,7 @@ def _ordinary(rng: Rng, name: str) -> Take:
     if start <= AT_LINE_M:
         ego.arrived = -ego.dwell
     if rng.random() < 0.55 and start > 8:
-        route = junction.route(OWN, command if rng.random() < 0.6 else Command(rng.integers(3)))
+        route = junction.route(OWN, command if rng.random() < 0.6 else Command(int(rng.integers(3))))
         lead = _car(rng, route, cruise=rng.uniform(3, 6))
         lead.s = ego.s + 8 + speed * (rng.uniform(0.8, 1.4) + max(speed - lead.cruise, 0) / 5)
         lead.speed, lead.dwell = lead.cruise, rng.uniform(1, 2.5)
