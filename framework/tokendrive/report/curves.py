@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from tokendrive.report.pictures import STYLE
 
 COLUMNS = 4
+LEFT_OUT = ("val_windows/", "val/l2_")  # counts, and eight near copies of val/ade
 COLORS = {"train": "#2b7bba", "val": "#e6550d"}
 
 Curves = dict[str, dict[int, float]]  # each name's values by step
@@ -29,7 +30,7 @@ def read_curves(path: Path) -> dict[str, Curves]:
                 continue  # a kill can cut a line short
             stage, step = row.pop("stage"), row.pop("step")
             for name, value in row.items():
-                if isinstance(value, int | float) and math.isfinite(value):
+                if isinstance(value, int | float) and math.isfinite(value) and not name.startswith(LEFT_OUT):
                     stages[stage][name][step] = value
     return stages
 
