@@ -2,12 +2,14 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from tokendrive_data.store import DOWNLOADS
 from tokendrive_data.window import Window
 from tokendrive_data.windows import Windows
 
@@ -46,6 +48,12 @@ class Items(torch.utils.data.Dataset[Batch]):
         number, place = key
         window = self.windows[number]
         return as_item(window, seed_of(self.seed, window.name if place is None else place), number)
+
+    def __getitems__(self, keys: list[tuple[int, int | None]]) -> list[Batch]:
+        if not self.windows.dataset.store.remote:
+            return [self[key] for key in keys]
+        with ThreadPoolExecutor(DOWNLOADS) as pool:
+            return list(pool.map(self.__getitem__, keys))
 
 
 def epoch_order(shards: np.ndarray, group: int, seed: int, epoch: int) -> np.ndarray:

@@ -18,7 +18,7 @@ from tokendrive_data.geometry import find_stops
 from tokendrive_data.manifest import ShardEntry, spans
 from tokendrive_data.motion import SPEED_STEP_S, motion_faults, resample
 from tokendrive_data.progress import track
-from tokendrive_data.store import Store
+from tokendrive_data.store import Store, open_store
 
 
 @dataclass
@@ -40,12 +40,12 @@ class Findings:
 
 
 def check_dataset(path: str) -> Findings:
-    store = Store(path)
+    store = open_store(path)
     manifest = read_manifest(store)
     shards = manifest["shards"]
     dataset = Dataset(store, manifest)
     findings = Findings(problems=list(size_faults(store, shards)))
-    sizes = store.sizes()
+    sizes = store.sizes([f"{shard['name']}.tar" for shard in shards])
     whole = [sizes.get(f"{shard['name']}.tar") == shard["bytes"] for shard in shards]
     for shard, is_whole in zip(shards, whole, strict=True):
         findings.problems += _tar_faults(store, shard) if is_whole else ()
@@ -139,11 +139,11 @@ def _frame_faults(clips: Iterable[Clip]) -> Iterator[str]:
                 except (UserError, ValueError) as error:
                     faults.append(f"the first at {time:.2f} s: {error}")
             if faults:
-                yield f"camera {name!r} has {len(faults)} corrupt frames, {faults[0]}"
+                yield f"camera {name!r} has corrupt frames ({len(faults)}), {faults[0]}"
 
 
 def _gaps(times: np.ndarray, cameras: dict[str, np.ndarray]) -> Iterator[str]:
     for sensor, stamps in [("the pose track", times), *((f"camera {name!r}", t) for name, t in cameras.items())]:
         if len(stamps) and len(gaps := np.ravel(spans(stamps))[1:-1].reshape(-1, 2)):
             start, end = gaps[np.diff(gaps).argmax()]
-            yield f"{sensor} has {len(gaps)} gaps, the longest from {start:.2f} to {end:.2f} s. No window crosses one."
+            yield f"{sensor} has gaps ({len(gaps)}), the longest from {start:.2f} to {end:.2f} s"

@@ -13,7 +13,7 @@ from tokendrive_data.clip import Clip
 from tokendrive_data.errors import UserError
 from tokendrive_data.manifest import FORMAT_VERSION, MANIFEST, Manifest, ShardEntry
 from tokendrive_data.sample import decode_clip
-from tokendrive_data.store import Store
+from tokendrive_data.store import Store, open_store
 
 
 def read_manifest(store: Store) -> Manifest:
@@ -35,7 +35,7 @@ def read_manifest(store: Store) -> Manifest:
 
 def size_faults(store: Store, shards: list[ShardEntry]) -> Iterator[str]:
     """A tar that was cut short can read without error, so sizes are checked before any sample is."""
-    sizes = store.sizes()
+    sizes = store.sizes([f"{shard['name']}.tar" for shard in shards])
     for shard in shards:
         name = f"{shard['name']}.tar"
         if name not in sizes:
@@ -58,7 +58,7 @@ class Dataset:
 
     @classmethod
     def open(cls, path: str) -> "Dataset":
-        store = Store(str(path))
+        store = open_store(str(path))
         return cls(store, read_manifest(store))
 
     def __len__(self) -> int:
@@ -76,7 +76,7 @@ class Dataset:
         def read(field: int) -> bytes:
             offset, size, crc = rows[field].tolist()
             data = fields[field] if fields else self.store.read(name, offset, size)
-            if zlib.crc32(data) != crc:
+            if zlib.crc32(data) != crc and zlib.crc32(data := self.store.reread(name, offset, size)) != crc:
                 member = self.store.read(name, offset - 512, 100).rstrip(b"\0").decode(errors="replace")
                 raise UserError(f"shard {self.store.path}/{name}: {member} is corrupt. Copy or import it again.")
             return data

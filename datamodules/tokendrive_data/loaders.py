@@ -1,5 +1,9 @@
 """DataLoaders over a list of windows."""
 
+import multiprocessing
+import os
+import signal
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +13,21 @@ from tokendrive_data.batches import Batch, Items, TrainingOrder, seed_of
 from tokendrive_data.options import DataOptions
 from tokendrive_data.stream import StreamedItems
 from tokendrive_data.windows import Windows
+
+
+def _shield(_: int) -> None:
+    """Slurm and terminals signal loader workers too. Only their parent may end them, or it could not stop and save."""
+
+    def obey_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != multiprocessing.parent_process().pid:  # type: ignore[union-attr]
+            pass
+        os._exit(0)
+
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):  # macOS lacks it
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=obey_parent, daemon=True).start()
 
 
 @dataclass(frozen=True)
@@ -23,7 +42,8 @@ class Loading:
     pin_memory: bool = False
 
     def _loader(self, items: Any, **how: Any) -> DataLoader[Batch]:
-        return DataLoader(items, num_workers=self.workers, pin_memory=self.pin_memory, **how)
+        workers = max(self.workers, int(items.windows.dataset.store.remote))  # a worker fetches ahead of the steps
+        return DataLoader(items, num_workers=workers, pin_memory=self.pin_memory, worker_init_fn=_shield, **how)
 
     def training(self, windows: Windows, options: DataOptions, start: int = 0) -> DataLoader[Batch]:
         """Endless batches, after the `start` windows that all ranks together have already trained on."""

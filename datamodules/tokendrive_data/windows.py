@@ -17,7 +17,7 @@ from tokendrive_data.geometry import MIN_STOP_S
 from tokendrive_data.manifest import ClipEntry, Manifest, Spans
 from tokendrive_data.options import DataOptions
 from tokendrive_data.sample import decode_bounds
-from tokendrive_data.store import Store
+from tokendrive_data.store import open_store
 from tokendrive_data.window import Window, WindowSpec, cut_window
 
 STALE_S = 0.09
@@ -76,7 +76,7 @@ class Catalog:
     def __init__(self, options: DataOptions) -> None:
         if not options.path:
             raise UserError("set data.path to a dataset. `tokendrive data generate OUT` makes one.")
-        store = Store(options.path)
+        store = open_store(options.path)
         self.options = options
         self.manifest: Manifest = read_manifest(store)
         for fault in size_faults(store, self.manifest["shards"]):

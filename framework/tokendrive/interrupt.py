@@ -1,5 +1,6 @@
 """Signals only raise a flag, which training reads between steps. It imports nothing heavy, so it can come first."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -9,11 +10,12 @@ from typing import Any
 from tokendrive_data.errors import UserError
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+EXIT_CODE = os.EX_TEMPFAIL  # 75: neither finished nor failed
 _received = 0
 
 
 class Interrupted(UserError):
-    """The work stopped early at a signal, and lost nothing."""
+    """The work stopped early at a signal, and lost nothing. All ranks raise it together."""
 
 
 def received() -> int:
@@ -23,6 +25,8 @@ def received() -> int:
 
 def _note(number: int, _: Any) -> None:
     global _received
+    if number == _received == signal.SIGINT:  # a second Ctrl-C does not wait for the save
+        raise KeyboardInterrupt
     _received = number
 
 
@@ -34,13 +38,14 @@ def listen() -> None:
 
 @contextmanager
 def listening() -> Iterator[None]:
+    """It may be nested: a signal is forgotten only when the outermost block ends."""
     global _received
     before = {number: signal.getsignal(number) for number in SIGNALS}
     listen()
     try:
         yield
     finally:
-        _received = 0
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and before[signal.SIGTERM] is not _note:
+            _received = 0
             for number, handler in before.items():
                 signal.signal(number, handler)

@@ -2,10 +2,11 @@
 
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -23,6 +24,11 @@ from tokendrive_data.errors import UserError
 from tokendrive_data.loaders import Loading
 
 T = TypeVar("T")
+_PEER_LEFT = re.compile("Connection (closed|reset) by peer|Broken pipe")
+
+
+class PeerLeft(UserError):
+    """Another rank failed first."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,8 @@ class Ranks:
     def loading(self, batch_size: int, seed: int, workers: int | str) -> Loading:
         gpu = self.device.type == "cuda"
         if isinstance(workers, str):
-            workers = min(_cores() // self.hardware.devices - 1, 12) if gpu else 0
+            allotted = os.environ.get("SLURM_CPUS_PER_TASK") if _srun_tasks() > 1 else None
+            workers = min(int(allotted or cores() // self.hardware.devices) - 1, 12) if gpu else 0
         return Loading(batch_size, seed, self.rank, self.size, max(workers, 0), pin_memory=gpu)
 
     def sum(self, values: Tensor) -> Tensor:
@@ -66,12 +73,14 @@ class Ranks:
         return values
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def on_ranks(hardware: Hardware, job: Callable[..., T], *args: Any) -> T:
     """Call `job(ranks, *args)` on every rank. Where the ranks are started here, the result is rank 0's."""
+    if "WORLD_SIZE" not in os.environ and _srun_tasks() > 1:
+        os.environ.update(_from_slurm(os.environ) | os.environ)
     if "WORLD_SIZE" in os.environ:
         return _join(hardware, "env://", job, *args)
     require(hardware.num_nodes == 1, "trainer.num_nodes above 1 needs a launcher: use `tokendrive launch` or torchrun")
@@ -81,19 +90,54 @@ def on_ranks(hardware: Hardware, job: Callable[..., T], *args: Any) -> T:
     return _spawn(hardware, job, *args)
 
 
+def _srun_tasks() -> int:
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 0))
+
+
+def _from_slurm(env: Mapping[str, str]) -> dict[str, str]:
+    """What torchrun would have set, for the tasks of one `srun`."""
+    tasks, nodes = _srun_tasks(), int(env["SLURM_STEP_NUM_NODES"])
+    first_node = re.sub(r"\[(\d+).*?\]", r"\1", env["SLURM_STEP_NODELIST"]).partition(",")[0]
+    return {
+        "RANK": env["SLURM_PROCID"],
+        "LOCAL_RANK": env["SLURM_LOCALID"],
+        "GROUP_RANK": env["SLURM_NODEID"],
+        "WORLD_SIZE": str(tasks),
+        "LOCAL_WORLD_SIZE": str(tasks // nodes),
+        "MASTER_ADDR": first_node if nodes > 1 else "127.0.0.1",
+        "MASTER_PORT": str(15000 + int(env["SLURM_JOB_ID"]) % 10000),  # so that jobs on one node differ
+    }
+
+
 def _join(hardware: Hardware, address: str, job: Callable[..., T], *args: Any) -> T:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", hardware.devices))
     require(
-        size == hardware.ranks,
-        f"the launcher started {size} ranks, but trainer.devices={hardware.devices} and "
+        (size, here) == (hardware.ranks, hardware.devices),
+        f"the launcher started {size} ranks, {here} on this node, but trainer.devices={hardware.devices} and "
         f"trainer.num_nodes={hardware.num_nodes} make {hardware.ranks}. Make them agree.",
     )
     device = pick_device(hardware.accelerator, int(os.environ.get("LOCAL_RANK", rank)))
+    ranks = Ranks(hardware, rank, device)
+    if dist.is_initialized():  # a job within a job, as when a sweep trains and then evaluates
+        return job(ranks, *args)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    if hardware.num_nodes == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, address, timedelta(hours=2), size, rank)
-    result = job(Ranks(hardware, rank, device), *args)
+    try:
+        result = job(ranks, *args)
+        ranks.barrier()  # launchers end the other ranks soon after the first one leaves
+    except interrupt.Interrupted:
+        ranks.barrier()
+        dist.destroy_process_group()
+        raise
+    except RuntimeError as error:
+        if not _PEER_LEFT.search(str(error)):
+            raise
+        raise PeerLeft(f"rank {rank} stopped because another rank did. See that rank's message.") from None
     dist.destroy_process_group()
     return result
 
@@ -130,7 +174,7 @@ def _collect(children: list[Any], receivers: list[Any]) -> Any:
             if not children[rank].is_alive() or receivers[rank].poll():
                 results[rank] = _receive(rank, receivers[rank])
             elif interrupt.received():
-                os.kill(children[rank].pid, interrupt.received())
+                children[rank].terminate()
     if isinstance(results[0], UserError):
         raise results[0]
     return results[0]
@@ -140,9 +184,11 @@ def _receive(rank: int, receiver: Connection) -> Any:
     with suppress(EOFError):
         if receiver.poll():
             result = receiver.recv()
-            if isinstance(result, UserError) and not isinstance(result, interrupt.Interrupted):
+            if isinstance(result, UserError) and not isinstance(result, interrupt.Interrupted | PeerLeft):
                 raise result
             return result
+    if interrupt.received():
+        raise interrupt.Interrupted(f"stopped before rank {rank} was ready. Run it again to resume.")
     raise UserError(f"rank {rank} died. If it gave no reason above, memory may have run out.")
 
 
@@ -157,9 +203,8 @@ def _child(
     threading.Thread(target=die_with_parent, daemon=True).start()
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)  # for loader workers
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(hardware.devices))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, _cores() // hardware.devices))
+        torch.set_num_threads(max(1, cores() // hardware.devices))
     try:
         result = _join(hardware, address, job, *args)
     except UserError as error:

@@ -4,8 +4,10 @@ import sys
 
 import typer
 
+from tokendrive import interrupt
 from tokendrive.cli import data, results, runs, world
 from tokendrive_data.errors import UserError
+from tokendrive_data.progress import say
 
 app = typer.Typer(
     help="Train, evaluate and run token-based driving planners and world models.",
@@ -23,5 +25,9 @@ app.add_typer(results.app)
 def main() -> None:
     try:
         app(prog_name="tokendrive")
+    except interrupt.Interrupted as error:
+        say(f"interrupted: {error}")
+        sys.exit(interrupt.EXIT_CODE)
     except UserError as error:
-        sys.exit(f"error: {error}")
+        # One that was raised in a loader worker arrives with that worker's traceback in front.
+        sys.exit(f"error: {str(error).rpartition('errors.UserError: ')[2].strip()}")

@@ -23,8 +23,10 @@ def train(
     with interrupt.listening():  # before the slow imports, so that an early signal is not fatal
         from tokendrive.experiment import as_yaml, load_experiment
         from tokendrive.train import stages
+        from tokendrive.train.log import agent_run
 
         config = load_experiment(experiment, overrides or ())
+        config.run.dir = str(Path(config.run.dir, agent_run()))  # each trial of a `wandb agent` has its own folder
         if show:
             print(as_yaml(config), end="")
         else:

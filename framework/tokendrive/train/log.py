@@ -21,13 +21,26 @@ from tokendrive_data.files import atomic_write, write_bytes
 from tokendrive_data.progress import say
 
 STEP = "trainer/global_step"
+SECTIONS = ("train", "val", "val_windows", "codes", "speed", "pictures")
+PATIENCE_S = 45  # with a W&B server that does not answer, at the start and at the end
+
+
+def stage_prefix(stage: str) -> str:
+    """Each stage counts its own steps, so W&B keeps their figures apart."""
+    return "" if stage == "planner" else f"{stage}/"
+
+
+def agent_run() -> str:
+    """The id of the run that a `wandb agent` started this process for, if one did."""
+    return os.environ.get("WANDB_RUN_ID", "") if os.environ.get("WANDB_SWEEP_ID") else ""
 
 
 def wandb_mode(settings: Wandb) -> Any:
     """Decided before W&B starts, since W&B itself would prompt for a missing key, or fail."""
-    mode = os.environ.get("WANDB_MODE", "auto") if settings.mode == "auto" else settings.mode
-    if mode not in ("auto", "online"):
+    mode = (os.environ.get("WANDB_MODE") or "auto") if settings.mode == "auto" else settings.mode
+    if mode in ("offline", "disabled"):
         return mode
+    require(mode in ("auto", "online"), f"WANDB_MODE={mode}: write online, offline or disabled")
     has_key = bool(os.environ.get("WANDB_API_KEY"))
     with suppress(OSError, netrc.NetrcParseError):
         host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
@@ -64,8 +77,7 @@ class RunLog:
 
                 self._run = self._run or self._start()
                 row = {**values, **{f"pictures/{name}": wandb.Image(str(path)) for name, path in files.items()}}
-                prefix = "" if stage == "planner" else f"{stage}/"
-                self._run.log({prefix + name: value for name, value in (row | {STEP: step}).items()})
+                self._run.log({stage_prefix(stage) + name: value for name, value in (row | {STEP: step}).items()})
 
     def _append(self, line: str) -> None:
         path = self.folder / "metrics.jsonl"
@@ -80,12 +92,28 @@ class RunLog:
             ) from None
 
     def _start(self) -> Any:
+        mode = wandb_mode(self.config.wandb)
+        try:
+            run = self._init(mode)
+        except Exception as error:
+            if mode != "online":
+                raise
+            say(f"W&B could not go online ({error!r}).")
+            run = self._init(mode := "offline")
+        for prefix in map(stage_prefix, self.config.stages):
+            for section in SECTIONS:
+                run.define_metric(f"{prefix}{section}/*", step_metric=prefix + STEP)
+        say(f"W&B: {run.url}" if mode == "online" else f"W&B is offline. To upload: wandb sync {Path(run.dir).parent}")
+        return run
+
+    def _init(self, mode: Any) -> Any:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        settings, mode, id_file = self.config.wandb, wandb_mode(self.config.wandb), self.folder / "wandb" / "id"
-        if not id_file.exists():
-            write_bytes(id_file, os.environ.get("WANDB_RUN_ID", uuid.uuid4().hex[:12]).encode())
-        run = wandb.init(
+        settings, id_file = self.config.wandb, self.folder / "wandb" / "id"
+        if not id_file.exists():  # kept, so that a resume goes on in the same W&B run
+            write_bytes(id_file, (agent_run() or uuid.uuid4().hex[:12]).encode())
+        return wandb.init(
             id=id_file.read_text(),
             resume="allow" if mode == "online" else None,
             mode=mode,
@@ -95,13 +123,8 @@ class RunLog:
             group=settings.group or None,
             name=settings.name or self.folder.name,
             config=asdict(self.config),
-            settings=wandb.Settings(silent=True, console="off"),
+            settings=wandb.Settings(silent=True, console="off", init_timeout=PATIENCE_S, finish_timeout=PATIENCE_S),
         )
-        for prefix in ["", *(f"{stage}/" for stage in self.config.stages if stage != "planner")]:
-            for section in ("train", "val", "val_windows", "codes", "speed", "pictures"):
-                run.define_metric(f"{prefix}{section}/*", step_metric=prefix + STEP)
-        say(f"W&B: {run.url}" if mode == "online" else f"W&B is offline. To upload: wandb sync {Path(run.dir).parent}")
-        return run
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

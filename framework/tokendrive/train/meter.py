@@ -1,16 +1,22 @@
 """Training figures, summed on the device between log lines so that no step waits for the host."""
 
+import resource
+import sys
 import time
 
 import torch
 from torch import Tensor
 
+from tokendrive.nn.trainable import Trainable
 from tokendrive.ranks import Ranks
+from tokendrive.train.flops import flops_per_window, peak_flops
+from tokendrive_data.batches import Batch
 
 
 class Meter:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
+        self._flops: float | None = None  # per window
         self.restart()
 
     def restart(self) -> None:
@@ -19,9 +25,13 @@ class Meter:
         self._windows, self._waited = 0, 0.0
         self._since = self._idle_since = time.perf_counter()
 
-    def batch_came(self, windows: int) -> None:
-        self._waited += time.perf_counter() - self._idle_since
-        self._windows += windows
+    def batch_came(self, model: Trainable, batch: Batch) -> None:
+        now = time.perf_counter()
+        self._waited += now - self._idle_since
+        self._windows += len(batch["number"])
+        if self._flops is None:
+            self._flops = flops_per_window(model, batch, self.ranks.bf16)
+            self.skip(time.perf_counter() - now)
 
     def add(self, terms: dict[str, Tensor]) -> None:
         for name, value in terms.items():
@@ -49,5 +59,18 @@ class Meter:
         elapsed = time.perf_counter() - self._since
         values["speed/windows_per_s"] = self._windows * ranks.size / elapsed
         values["speed/data_wait_share"] = ranks.sum(torch.tensor(self._waited)).item() / ranks.size / elapsed
+        values["speed/memory_gb"] = max(ranks.gather(_peak_memory(ranks.device))) / 1e9
+        if self._flops:
+            rate = self._flops * self._windows / elapsed
+            values["speed/tflops"] = rate / 1e12
+            if peak := peak_flops(ranks.device):
+                values["speed/mfu"] = rate / peak
         self.restart()
         return values
+
+
+def _peak_memory(device: torch.device) -> int:
+    """In bytes, since the process began."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

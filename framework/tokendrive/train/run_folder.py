@@ -1,25 +1,40 @@
 """A run's folder: one writer at a time, and a resume only with the settings and data that it began with."""
 
 import fcntl
+import itertools
+import json
 import subprocess
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
+from tokendrive import interrupt
 from tokendrive.config import Experiment, Provenance, require
 from tokendrive.experiment import as_yaml, load_experiment
+from tokendrive.ranks import Ranks
 from tokendrive.settings import flatten
 from tokendrive_data.errors import UserError
 from tokendrive_data.files import write_bytes
+from tokendrive_data.progress import say
 
-CONFIG, LOCK = "config.yaml", ".lock"
+CONFIG, LOCK, ORIGIN = "config.yaml", ".lock", "origin.json"
 _FREE_ON_RESUME = (
     *("run.dir", "wandb.", "provenance.", "sampling.", "metrics.", "data.path", "data.workers"),
     *("trainer.max_steps", "trainer.accelerator", "trainer.devices", "trainer.num_nodes"),
 )
 FREE_IN_SCHEDULES = ("micro_batch", "log_every", "val_every", "val_windows", "checkpoint_every")
+
+
+class Busy(UserError):
+    """Another process holds the lock."""
+
+
+def is_free(key: str) -> bool:
+    """Whether a resume may change this setting."""
+    return key.startswith(_FREE_ON_RESUME) or key.endswith(FREE_IN_SCHEDULES)
 
 
 @contextmanager
@@ -34,11 +49,37 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except (BlockingIOError, PermissionError):
-            raise UserError(f"another job is writing to {folder}. Wait for it, or set another run.dir.") from None
+            raise Busy(f"another job is writing to {folder}. Wait for it, or set another run.dir.") from None
+        yield
+
+
+@contextmanager
+def held(folder: Path, ranks: Ranks, wait: bool = False) -> Iterator[None]:
+    """Rank 0 locks the folder for all. They are refused, or wait and can be interrupted, together."""
+    with ExitStack() as stack:
+        for attempt in itertools.count():
+            refusal = None
+            try:
+                if ranks.rank == 0:
+                    stack.enter_context(locked(folder))
+            except UserError as error:
+                refusal = error
+            if not (refusal := ranks.gather(refusal)[0]):
+                break
+            if not (wait and isinstance(refusal, Busy)):
+                raise refusal
+            if ranks.any(interrupt.received()):
+                raise interrupt.Interrupted(f"stopped while waiting for {folder}. Run it again to resume.")
+            if not attempt:
+                say(f"Waiting for another job to finish {folder}")
+            time.sleep(0.5)
         yield
 
 
 def provenance(data_hash: str) -> Provenance:
+    """A snapshot of the code carries the version and commit that it was taken from."""
+    if (origin := Path(__file__).parents[1] / ORIGIN).exists():
+        return Provenance(**json.loads(origin.read_bytes()) | {"data_hash": data_hash})
     root = Path(__file__).parents[3]
     commit = ""
     if (root / "framework").is_dir() and (root / ".git").exists():
@@ -66,7 +107,7 @@ def check_run(config: Experiment, data_hash: str) -> None:
         changed = [
             f"{key} was {before.get(key)} and is {value}"
             for key, value in now.items()
-            if before.get(key) != value and not key.startswith(_FREE_ON_RESUME) and not key.endswith(FREE_IN_SCHEDULES)
+            if before.get(key) != value and not is_free(key)
         ]
         require(not changed, f"cannot resume {folder}: {'; '.join(changed[:5])}. Undo that, or set another run.dir.")
 

@@ -14,7 +14,7 @@ from tokendrive.models import Planner, planner_class
 from tokendrive.policy.storage import save_policy
 from tokendrive.ranks import Ranks, on_ranks
 from tokendrive.train.log import RunLog, wandb_mode
-from tokendrive.train.run_folder import FREE_IN_SCHEDULES, check_run, locked, provenance, write_config
+from tokendrive.train.run_folder import FREE_IN_SCHEDULES, check_run, held, provenance, write_config
 from tokendrive_data.progress import say
 from tokendrive_data.windows import Catalog
 
@@ -47,8 +47,8 @@ def _train(ranks: Ranks, config: Experiment) -> None:
     config.provenance = provenance(catalog.dataset.digest)
     with ExitStack() as stack:
         ranks.barrier()
+        stack.enter_context(held(folder, ranks))
         if ranks.rank == 0:
-            stack.enter_context(locked(folder))
             write_config(config)
         ranks.barrier()
         log = RunLog(config, active=ranks.rank == 0)
@@ -76,9 +76,7 @@ def _tokenizer(model: Planner, catalog: Catalog, config: Experiment, ranks: Rank
                 catalog.dataset.digest,
             )
             folder = Path(config.run.shared_dir, f"tokenizer-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}")
-            if ranks.rank == 0:
-                stack.enter_context(locked(folder, wait=True))
-            ranks.barrier()
+            stack.enter_context(held(folder, ranks, wait=True))
         steps = fit("tokenizer", tokenizer.requires_grad_(True), folder, catalog, config, ranks, log)
     tokenizer.requires_grad_(False)
     return steps

@@ -37,14 +37,17 @@ class Supervisor(Callback):
     show: Callable[[int, str], None]
     best: float = math.inf
 
+    def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        # Lightning's own handlers run collectives inside the signal, and it has no switch for them.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
     def on_train_start(self, *_: Any) -> None:
-        interrupt.listen()  # in place of Lightning's handlers, which run collectives inside the signal
         self._meter, self._note, self._done = Meter(self.ranks), "", self.module.step
         self._finite = torch.ones((), dtype=torch.bool, device=self.ranks.device)
         self._finite_steps = torch.full_like(self._finite, self._done, dtype=torch.long)
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
-        self._meter.batch_came(len(batch["number"]))
+        self._meter.batch_came(self.module.model, batch)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         module, schedule, step = self.module, self.module.schedule, self.module.step
