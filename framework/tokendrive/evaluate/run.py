@@ -131,13 +131,15 @@ def _rows(
     with progress("eval", len(windows) // ranks.size) as show:
         for batch in loader:
             if interrupt.received():
-                raise UserError("the evaluation was interrupted")
+                break
             if intents is not None:
                 batch["intent"] = intents[batch["number"]]
             scored = score_batch(planner, windows, batch, config.sampling, config.metrics)
             for number, (window, plan, scores) in zip(batch["number"].tolist(), scored, strict=True):
                 rows.append(make_row(window, windows.clips[number], plan, scores))
             show(len(rows), "")
+    if ranks.any(interrupt.received()):
+        raise interrupt.Interrupted("the evaluation did not finish. Run it again.")
     return [row for share in ranks.gather(rows) for row in share]
 
 

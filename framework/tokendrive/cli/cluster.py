@@ -1,0 +1,105 @@
+"""`tokendrive launch`, `sweep` and `dashboard`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokendrive import interrupt
+from tokendrive.cli.common import AsJson, Overrides, print_json, print_table
+from tokendrive_data.errors import UserError
+from tokendrive_data.progress import say
+
+app = typer.Typer()
+Profile = Annotated[str, typer.Option(metavar="PROFILE", help="local, slurm, or a YAML file.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check everything and print the script, but start nothing.")]
+
+
+@app.command()
+def launch(
+    experiment: Annotated[str, typer.Argument(help="A shipped name, such as compact_va/paper, or a YAML file.")],
+    cluster: Profile,
+    overrides: Overrides = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Check an experiment, snapshot the code, and submit the job. cluster.KEY=VALUE changes the profile."""
+    from tokendrive.launch import job
+
+    if result := job.launch(experiment, cluster, overrides or (), dry_run):
+        print(result.rstrip("\n"))
+
+
+@app.command()
+def sweep(
+    sweep: Annotated[str, typer.Argument(help="A shipped name, such as smoke, or a YAML file.")],
+    overrides: Overrides = None,
+    cluster: Profile = "local",
+    dry_run: DryRun = False,
+    status: Annotated[bool, typer.Option("--status", help="Print the table so far, and start nothing.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train and evaluate a sweep's unfinished runs, and give one table over seeds.
+
+    KEY=VALUE changes every run. cluster.KEY changes the profile, sweep.KEY the sweep and eval.KEY the evaluation.
+    """
+    from tokendrive.launch.sweep import plan_sweep
+    from tokendrive.launch.table import results
+
+    planned = plan_sweep(sweep, cluster, overrides or ())
+    if dry_run:
+        job = planned.job()
+        return print(job.script(), end="") if job else say("Every run has finished.")
+    submitted = "" if status else planned.run()
+    found = results(planned.home, planned.plan)
+    if as_json:
+        print_json(found | {"dir": str(planned.home), "job": submitted or None})
+    elif submitted:
+        print(submitted)
+    else:
+        _print_results(found)
+    if submitted:
+        return say(f"Add --status for the table. It is also kept in {planned.home / 'results.csv'}")
+    left = [run for cell in found["cells"] for run in cell["runs"] if not run["finished"]]
+    for run in left:
+        say(f"Not finished: {Path(run['dir']).name}" + (f". See {run['log']}" if run["log"] else ""))
+    if left and not status:
+        raise UserError(f"{len(left)} of {len(planned.configs)} runs failed. The same command tries them again.")
+
+
+def _print_results(found: dict[str, Any]) -> None:
+    def shown(figures: dict[str, Any] | None) -> str | None:
+        return " ± ".join(f"{figures[k]:.3f}" for k in ("mean", "std") if figures[k] is not None) if figures else None
+
+    print_table(
+        ["cell", "seeds", *found["columns"]],
+        [
+            [
+                cell["cell"],
+                f"{cell['finished']}/{len(cell['runs'])}",
+                *(shown(cell["metrics"].get(name)) for name in found["columns"]),
+            ]
+            for cell in found["cells"]
+        ],
+    )
+    for caveat in found["caveats"]:
+        print(f"Note: {caveat}.")
+
+
+@app.command(hidden=True)
+def sweep_cell(folder: Path, name: str) -> None:
+    """One run of a sweep, as its job script starts it."""
+    with interrupt.listening():
+        from tokendrive.launch.sweep import run_cell
+
+        run_cell(folder, name)
+
+
+@app.command()
+def dashboard(
+    entity: Annotated[str, typer.Argument(help="Your W&B team or user name.")],
+    project: Annotated[str, typer.Argument(help="The project, as in wandb.project.")] = "tokendrive",
+) -> None:
+    """Save a ready workspace to a W&B project, and print its address."""
+    from tokendrive.launch.workspace import save_workspace
+
+    print(save_workspace(entity, project))

@@ -1,0 +1,170 @@
+"""A job: its folder with the code and settings frozen, its script, and handing that to Slurm."""
+
+import getpass
+import hashlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+
+from tokendrive import interrupt
+from tokendrive.config import Experiment, require
+from tokendrive.experiment import as_yaml, load_experiment
+from tokendrive.launch.local import run_scripts
+from tokendrive.launch.profile import Cluster, load_cluster, take
+from tokendrive.launch.snapshot import own_code, snapshot
+from tokendrive.train.log import wandb_mode
+from tokendrive.train.run_folder import locked
+from tokendrive.train.stages import preflight
+from tokendrive_data.errors import UserError
+from tokendrive_data.files import write_bytes
+from tokendrive_data.progress import say
+
+SCRIPT, LOG = "job.sh", "slurm.log"
+
+
+def slug(text: str, length: int = 60) -> str:
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", text)[:length].strip("-.")
+
+
+@dataclass
+class Job:
+    """One run, or with `cells` the runs of a sweep. Settings reach it in files, never through the shell."""
+
+    home: Path  # the run's or the sweep's folder
+    cluster: Cluster
+    configs: Sequence[Experiment]
+    cells: Sequence[str] = ()
+    folder: Path = field(init=False)
+
+    def __post_init__(self) -> None:
+        launches = len(list(self.home.glob("launch/*/")))
+        self.folder = self.home / "launch" / f"{launches + 1:03d}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for config in self.configs:  # a job that was given GPUs must not fall back to the CPU unnoticed
+            if self.cluster.scheduler == "slurm" and config.trainer.accelerator == "auto":
+                config.trainer.accelerator = "cuda"
+
+    @property
+    def name(self) -> str:
+        """It tells the folder apart from all others, so that the queue shows whether it has a job already."""
+        return f"{slug(self.home.name, 40)}-{hashlib.sha256(bytes(self.home.resolve())).hexdigest()[:6]}".lstrip("-")
+
+    def script(self) -> str:
+        cluster, hardware, slurm = self.cluster, self.configs[0].trainer, self.cluster.scheduler == "slurm"
+        shapes = {(c.trainer.num_nodes, c.trainer.devices, c.trainer.accelerator) for c in self.configs}
+        require(not slurm or len(shapes) == 1, "the cells of a Slurm array must have the same nodes and devices")
+        require(
+            slurm or all(nodes == 1 for nodes, *_ in shapes),
+            "trainer.num_nodes above 1 needs a Slurm profile, or torchrun on each node",
+        )
+        beside = list(dict.fromkeys(path.parent for path in self._own_code()))  # what a user's model may import
+        for folder in (self.home, *beside):
+            require(":" not in str(folder), f"{folder} holds a colon, which PYTHONPATH cannot carry. Rename it.")
+        # Slurm reads these in the log's path as a pattern.
+        require(
+            not slurm or not set("%\\\n") & set(str(self.home)),
+            f"Slurm cannot log to {str(self.home)!r}. Set a run.dir without %, \\ or a line break.",
+        )
+        gpus = hardware.accelerator != "cpu"
+        environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+        environment.filters["quote"] = lambda value: shlex.quote(str(value))
+        return environment.from_string(Path(__file__).with_name("job.sh.j2").read_text()).render(
+            job=self,
+            cluster=cluster,
+            hardware=hardware,
+            slurm=slurm,
+            gpus=gpus,
+            log=LOG,
+            cwd=Path.cwd(),
+            import_folders=beside,
+            python=cluster.python or ("python" if cluster.container.image else sys.executable),
+            container=self._container(gpus, beside),
+            interrupted=interrupt.EXIT_CODE,
+        )
+
+    def _own_code(self) -> list[Path]:
+        return own_code(config.model.kind for config in self.configs)
+
+    def _container(self, gpus: bool, folders: Sequence[Path]) -> list[str]:
+        """The words between the launcher and the command. Every folder has the same path inside as outside."""
+        container = self.cluster.container
+        if container.kind == "none":
+            return []
+        used = [path for config in self.configs for path in (config.data.path, config.run.shared_dir)]
+        paths = [
+            Path.cwd(),
+            self.home,
+            *folders,
+            *(Path(path).absolute() for path in used if path and "://" not in path),
+        ]
+        mounts = []
+        for path in sorted(set(paths)):
+            require(not re.search(r"[^\w/.@+=-]", str(path)), f"{str(path)!r} cannot be mounted. Use a plainer name.")
+            if not any(parent in paths for parent in path.parents):
+                mounts.append(f"{path}:{path}")
+        listed = ",".join([*mounts, *container.mounts])
+        if container.kind == "pyxis":
+            given = {"image": container.image, "mounts": listed, "workdir": Path.cwd()}
+            return [f"--container-{name}={value}" for name, value in given.items()]
+        return ["apptainer", "exec", *["--nv"] * gpus, f"--bind={listed}", f"--pwd={Path.cwd()}", container.image]
+
+    def queued(self) -> str:
+        """The id of a Slurm job that is already waiting or running for this folder, if there is one."""
+        if self.cluster.scheduler != "slurm":
+            return ""
+        found = _slurm("squeue", "--noheader", "--format=%F", f"--user={getpass.getuser()}", f"--name={self.name}")
+        return found.partition("\n")[0]
+
+    def write(self, files: Mapping[str, str]) -> None:
+        script = self.script()
+        if job := self.queued():
+            raise UserError(f"job {job} is already queued or running for {self.home}. Wait for it, or `scancel {job}`.")
+        snapshot(self.folder / "code", self._own_code())
+        for name, text in {**files, SCRIPT: script}.items():
+            write_bytes(self.folder / name, os.fsencode(text))
+
+    def submit(self) -> str:
+        return _slurm("sbatch", "--parsable", SCRIPT, cwd=self.folder).partition(";")[0]
+
+
+def _slurm(*command: str, cwd: Path | None = None) -> str:
+    # From inside another job, that job's shape would leak into this one's srun.
+    leaks = ("SLURM_CPU", "SLURM_MEM", "SLURM_GPU", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP", "SLURM_ARRAY")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(leaks)}
+    try:
+        done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
+    except FileNotFoundError:
+        raise UserError(f"there is no {command[0]} here. Launch from a login node, or use --cluster local.") from None
+    mend = "Without GPUs, set cluster.gpus=0." if "gres" in done.stderr else "Check the cluster profile."
+    require(not done.returncode, f"{' '.join(done.stderr.split())}. {mend}")
+    return done.stdout.strip()
+
+
+def launch(experiment: str, profile: str, overrides: Iterable[str] = (), dry_run: bool = False) -> str:
+    """Check everything, then submit the run or run it here. The result is Slurm's job id, or a dry run's script."""
+    for_cluster, overrides = take("cluster", overrides)
+    cluster = load_cluster(profile, for_cluster)
+    config = load_experiment(experiment, overrides, cluster.layer())
+    preflight(config)
+    job = Job(Path(config.run.dir), cluster, [config])
+    script = job.script()
+    if dry_run:
+        return script
+    with locked(job.home):
+        job.write({"config.yaml": as_yaml(config)})
+        if cluster.scheduler == "slurm":
+            number = job.submit()
+            say(f"Submitted job {number}, with W&B {wandb_mode(config.wandb)}. Its log is {job.folder / LOG}")
+            return number
+    ((_, status),) = run_scripts([[str(job.folder / SCRIPT)]])
+    if status == interrupt.EXIT_CODE:
+        raise interrupt.Interrupted("launch it again to resume.")
+    require(not status, f"the job failed with exit code {status}. Its script is {job.folder / SCRIPT}")
+    return ""

@@ -1,0 +1,180 @@
+"""Running a sweep: check every run, then train and evaluate those that have not finished."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tokendrive import interrupt
+from tokendrive.config import Experiment, require
+from tokendrive.evaluate.run import EvalConfig, evaluate
+from tokendrive.experiment import as_yaml, load_experiment
+from tokendrive.launch.job import SCRIPT, Job, slug
+from tokendrive.launch.local import run_scripts
+from tokendrive.launch.profile import Cluster, load_cluster, take
+from tokendrive.launch.sweep_file import Cell, Sweep, as_text, read_sweep
+from tokendrive.launch.table import FORMAT_VERSION, PLAN, Plan, PlannedRun, is_done, read_plan, save_results
+from tokendrive.metrics import NAMES
+from tokendrive.ranks import Ranks, on_ranks
+from tokendrive.settings import flatten, merge, parse_overrides
+from tokendrive.train.run_folder import LOCK, check_run, is_free, locked
+from tokendrive.train.stages import preflight, train
+from tokendrive_data.dataset import Dataset
+from tokendrive_data.errors import UserError
+from tokendrive_data.progress import say
+
+_UNSCORED = ("data.path", "data.workers", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+@contextmanager
+def _naming(cell: Cell) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        described = " ".join(f"{key}={as_text(value)}" for key, value in cell.settings.items())
+        raise UserError(f"in the cell {described}: {error}" if described else str(error)) from None
+
+
+@dataclass
+class PlannedSweep:
+    home: Path
+    cluster: Cluster
+    plan: Plan
+    configs: dict[str, Experiment]  # by the run's name
+
+    def job(self) -> Job | None:
+        """For the runs that are left, once all have passed their checks."""
+        left = [(cell, run) for cell in self.plan["cells"] for run in cell["runs"] if not is_done(self.home, run)]
+        checked = None
+        for cell, run in left:
+            config = self.configs[run["name"]]
+            with _naming(Cell(cell["settings"], [])):
+                if cell is not checked:  # its other runs differ only in their seed
+                    checked, (catalog, model) = cell, preflight(config)
+                    scoring = _scoring(config, run["eval"])
+                    catalog.options = scoring.data
+                    if scoring.data.path == config.data.path:
+                        catalog.windows(model.spec, scoring.data.split, scoring.data.eval_windows).require()
+                check_run(config, catalog.dataset.digest)
+        names = [run["name"] for _, run in left]
+        return Job(self.home, self.cluster, [self.configs[name] for name in names], names) if left else None
+
+    def run(self) -> str:
+        """Run what is left here, or submit it and return the job's id."""
+        job = self.job()
+        with locked(self.home):
+            if job is None:
+                save_results(self.home, self.plan)
+                return ""
+            plan = json.dumps(self.plan, indent=2)
+            job.write({PLAN: plan, **{f"{name}.yaml": as_yaml(self.configs[name]) for name in job.cells}})
+            save_results(self.home, self.plan)
+            if self.cluster.scheduler == "slurm":
+                number = job.submit()
+                say(f"Submitted {len(job.cells)} runs as job {number}. Their logs will be in {job.folder}")
+                return number
+            say(f"{len(job.cells)} of {len(self.configs)} runs are left. Their logs are in {job.folder}")
+            scripts = [[str(job.folder / SCRIPT), str(place)] for place in range(len(job.cells))]
+            devices = max(config.trainer.devices for config in job.configs)
+            for count, (place, status) in enumerate(run_scripts(scripts, self.cluster.parallel or 1, devices), 1):
+                outcome = "finished" if not status else "stopped" if interrupt.received() else "failed"
+                say(f"[{count}/{len(scripts)}] {job.cells[place]} {outcome}")
+        return ""
+
+
+def plan_sweep(name: str, profile: str = "local", overrides: Iterable[str] = ()) -> PlannedSweep:
+    """It writes nothing. A run's folder is named for all that decides its weights, so no two are ever mixed."""
+    for_cluster, overrides = take("cluster", overrides)
+    for_sweep, overrides = take("sweep", overrides)
+    for_eval, overrides = take("eval", overrides)
+    cluster, sweep = load_cluster(profile, for_cluster), read_sweep(name, for_sweep)
+    sweep.evaluation |= parse_overrides(for_eval)[1]
+    given = dict(parse_overrides(overrides)[1])
+    _check_keys(sweep, given)
+    home = Path(given.get("run.dir") or sweep.common.get("run.dir") or f"runs/sweep-{sweep.file.stem}")
+    home = home.expanduser().absolute()
+    ours = (home / "launch").is_dir() and not (home / "config.yaml").exists()
+    empty = not home.exists() or (home.is_dir() and all(path.name == LOCK for path in home.iterdir()))
+    require(ours or empty, f"{home} is not empty and is not a sweep. Set another run.dir.")
+
+    defaults = {"run.shared_dir": str(home / "shared"), "wandb.group": home.name}
+    data_digest = cache(lambda path: Dataset.open(path).digest)
+    plan: Plan = {"format_version": FORMAT_VERSION, "metrics": sweep.options.metrics, "cells": []}
+    configs: dict[str, Experiment] = {}
+    for cell in sweep.cells:
+        runs: list[PlannedRun] = []
+        for seed in cell.seeds:
+            with _naming(cell):
+                own = sweep.common | cell.settings | {"seed": seed}
+                layers = ("the sweep", defaults), cluster.layer(), (str(sweep.file), own)
+                config = load_experiment(sweep.base, overrides, *layers)
+                require(config.data.path, "set data.path to a dataset. `tokendrive data generate OUT` makes one.")
+                folder = _folder(home, cell, config, data_digest(config.data.path))
+                require(folder.name not in configs, f"it is the same as another cell, {folder.name}")
+                config.run.dir, configs[folder.name] = str(folder), config
+                scoring = _scoring(config, sweep.evaluation)
+                label = _digest([_scored(scoring), data_digest(scoring.data.path)])
+            runs.append({"name": folder.name, "seed": seed, "eval": sweep.evaluation, "out": f"eval/sweep-{label}"})
+        plan["cells"].append({"settings": cell.settings, "runs": runs})
+    return PlannedSweep(home, cluster, plan, configs)
+
+
+def _check_keys(sweep: Sweep, given: dict[str, str]) -> None:
+    varied = {key for cell in sweep.cells for key in cell.settings}
+    require("seed" not in {*varied, *given, *sweep.common}, "a sweep's seeds are its `seeds`, or sweep.seeds=[0,1]")
+    require("run.dir" not in varied, f"{sweep.file} cannot vary run.dir: the sweep names its runs' folders")
+    for key in varied & set(given):
+        raise UserError(f"{key} is what {sweep.file} varies, so the command line cannot set it")
+    require("out" not in sweep.evaluation, "eval.out cannot be set: each run keeps its own evaluation")
+    for metric in sweep.options.metrics:
+        require(metric in NAMES, f"{sweep.file}: there is no metric {metric}. Choose from {', '.join(NAMES)}.")
+
+
+def _folder(home: Path, cell: Cell, config: Experiment, data_digest: str) -> Path:
+    deciding = {
+        key: value
+        for key, value in flatten(asdict(config))
+        if key in (*cell.settings, "trainer.max_steps") or not (is_free(key) or key == "run.shared_dir")
+    }
+    digest = _digest([deciding, data_digest])
+    label = slug(" ".join(f"{key.rpartition('.')[2]} {as_text(value)}" for key, value in cell.settings.items()))
+    # The label is only for the eye, and changes when the sweep gains an axis. The run is still the same.
+    known = next(home.glob(f"*seed{config.seed}-{digest}"), None)
+    return known or home / f"{label}-seed{config.seed}-{digest}".lstrip("-")
+
+
+def _scoring(config: Experiment, changes: dict[str, Any]) -> EvalConfig:
+    """How a run is evaluated: as it is validated, on the hardware that trained it."""
+    settings = asdict(config)
+    hardware = {key: settings["trainer"][key] for key in ("accelerator", "devices", "num_nodes", "precision")}
+    data = settings["data"] | {"split": "val" if config.data.split == "train" else config.data.split}
+    taken = {"data": data, "trainer": hardware, "sampling": settings["sampling"], "metrics": settings["metrics"]}
+    return merge(EvalConfig, ("the run", taken), ("eval", changes))
+
+
+def _scored(scoring: EvalConfig) -> dict[str, Any]:
+    return {key: value for key, value in flatten(asdict(scoring)) if not key.startswith(_UNSCORED)}
+
+
+def run_cell(folder: Path, name: str) -> None:
+    """What a sweep's job does for one run."""
+    config = load_experiment(folder / f"{name}.yaml")
+    on_ranks(config.trainer, _run_cell, config, read_plan(folder), name)
+
+
+def _run_cell(ranks: Ranks, config: Experiment, plan: Plan, name: str) -> None:
+    (run,) = (run for cell in plan["cells"] for run in cell["runs"] if run["name"] == name)
+    folder = train(config)
+    ranks.barrier()
+    scoring = _scoring(config, run["eval"] | {"out": str(folder / run["out"])})
+    evaluate(folder, [f"{key}={as_text(value)}" for key, value in flatten(asdict(scoring))])
+    if ranks.rank == 0:
+        save_results(folder.parent, plan)

@@ -1,0 +1,116 @@
+"""A sweep's YAML file, expanded into cells."""
+
+import itertools
+import json
+import math
+import random
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tokendrive.config import require
+from tokendrive.settings import flatten, merge, parse_overrides, read_yaml
+from tokendrive.shipped import find_yaml
+from tokendrive_data.errors import UserError
+
+MOST_RUNS = 1000  # Slurm's usual limit on an array
+_SECTIONS = {"set": dict, "cells": list, "grid": dict, "random": dict, "eval": dict}
+_LAWS = ("uniform", "log_uniform", "int")
+
+
+@dataclass
+class SweepOptions:
+    base: str = ""
+    seeds: list[int] = field(default_factory=lambda: [0])
+    samples: int = 1  # draws of `random`...
+    random_seed: int = 0  # ...from this seed
+    metrics: list[str] = field(default_factory=list)  # the table's columns; empty is the usual ones
+
+
+@dataclass
+class Cell:
+    """One row of the table: the settings that tell it from the others, and a run for each seed."""
+
+    settings: dict[str, Any]
+    seeds: list[int]
+
+
+@dataclass
+class Sweep:
+    file: Path
+    options: SweepOptions
+    common: dict[str, Any]
+    evaluation: dict[str, Any]
+    cells: list[Cell]
+
+    @property
+    def base(self) -> Path:
+        return find_yaml(self.options.base, beside=self.file.parent).absolute()
+
+
+def as_text(value: Any) -> str:
+    """A setting as the command line would give it."""
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def read_sweep(name: str, overrides: Iterable[str] = ()) -> Sweep:
+    """The cells are every listed cell, at every point of the grid, with every random draw."""
+    file = find_yaml(name, "sweeps")
+    values = read_yaml(file)
+    sections = {key: values.pop(key, None) or kind() for key, kind in _SECTIONS.items()}
+    for key, kind in _SECTIONS.items():
+        require(isinstance(sections[key], kind), f"{file}: {key} must be a {'list' if kind is list else 'mapping'}")
+    options = merge(SweepOptions, (str(file), values), ("sweep", given := parse_overrides(overrides)[1]))
+    require(options.base, f"{file} has no `base`: name the experiment to vary")
+    require(options.samples == 1 or sections["random"], f"{file}: `samples` counts the draws of `random`, so add that")
+
+    grid, listed = dict(flatten(sections["grid"])), sections["cells"] or [{}]
+    for key, choices in grid.items():
+        require(isinstance(choices, list) and choices, f"{file}: grid: {key} must be a list of values")
+    require(all(isinstance(cell, dict) for cell in listed), f"{file}: each of the cells must be a mapping")
+    count = len(listed) * math.prod(map(len, grid.values())) * options.samples
+    require(0 < count <= MOST_RUNS, f"{file} makes {count} cells. A sweep has from 1 to {MOST_RUNS} runs.")
+    points = [dict(zip(grid, point, strict=True)) for point in itertools.product(*grid.values())]
+    draws = [_draw(sections["random"], options.random_seed, k, file) for k in range(options.samples)]
+
+    cells: dict[str, Cell] = {}
+    for cell, point, draw in itertools.product(listed, points, draws):
+        own = dict(flatten(cell))
+        seeds = {"seeds": own.pop("seeds", options.seeds)}
+        seeds = merge(SweepOptions, (str(file), seeds)).seeds if "seeds" not in given else options.seeds
+        require(seeds and len(set(seeds)) == len(seeds), f"{file}: seeds must be a list of different numbers")
+        settings = own | point | draw
+        require(len(settings) == len(own) + len(point) + len(draw), f"{file} varies one setting in two sections")
+        cells.setdefault(repr(sorted(settings.items())), Cell(settings, seeds))  # a draw may repeat
+    count = sum(len(cell.seeds) for cell in cells.values())
+    require(count <= MOST_RUNS, f"{file} makes {count} runs. A sweep has at most {MOST_RUNS}.")
+    return Sweep(file, options, dict(flatten(sections["set"])), dict(flatten(sections["eval"])), list(cells.values()))
+
+
+def _draw(laws: Mapping[str, Any], seed: int, sample: int, file: Path) -> dict[str, Any]:
+    """Each value has a generator of its own, so more samples or another key change none that was drawn before."""
+    drawn = {}
+    for path, given in flatten(laws):
+        key, _, law = path.rpartition(".")
+        key, law = (key, law) if law in _LAWS else (path, "")
+        rng = random.Random(f"{seed} {sample} {key}")
+        try:
+            if not isinstance(given, list):
+                raise ValueError
+            if not law:
+                drawn[key] = rng.choice(given)
+                continue
+            low, high = sorted(map(int if law == "int" else float, given))
+            if law == "int":
+                drawn[key] = str(rng.randint(int(low), int(high)))
+            elif law == "uniform":
+                drawn[key] = f"{rng.uniform(low, high):.4g}"
+            else:
+                drawn[key] = f"{math.exp(rng.uniform(math.log(low), math.log(high))):.4g}"
+        except (ValueError, TypeError, IndexError):
+            raise UserError(
+                f"{file}: random: {key} must be a list of values, or {{uniform: [low, high]}}, "
+                "{int: [low, high]} or {log_uniform: [low, high]} above 0"
+            ) from None
+    return drawn

@@ -1,0 +1,53 @@
+"""The W&B workspace: the charts that a run's metric names are made for."""
+
+from typing import Any
+
+from tokendrive.metrics.names import BEHAVIOR, DISPLACEMENT
+from tokendrive.train.log import STEP, stage_prefix
+from tokendrive_data.errors import UserError
+
+SPEED = ("windows_per_s", "mfu", "tflops", "data_wait_share", "memory_gb")
+# Each section's stage and charts. A chart is a list of names, or a pattern for names that depend on the model.
+SECTIONS: dict[str, tuple[str, list[list[str] | str]]] = {
+    "Training": (
+        "planner",
+        [["train/loss", "val/loss"], ["train/grad_norm"], ["train/lr"], "train/(?!lr$|grad_norm$)"],
+    ),
+    "Plans": ("planner", [[f"val/{name}"] for name in (*DISPLACEMENT, "twin_accuracy")]),
+    "Stopping and going": ("planner", [[f"val/{name}"] for name in BEHAVIOR]),
+    "Codebooks": ("planner", ["codes/.*_used", "codes/.*_perplexity"]),
+    "Speed": ("planner", [[f"speed/{name}"] for name in SPEED]),
+    "Tokenizer": ("tokenizer", [["train/loss", "val/loss"], "val/", "codes/", ["speed/windows_per_s"]]),
+}
+
+
+def workspace(entity: str, project: str) -> Any:
+    try:
+        import wandb_workspaces.reports.v2 as panels
+        import wandb_workspaces.workspaces as views
+    except ImportError:
+        raise UserError("the workspace needs the `dashboard` extra: pip install wandb-workspaces") from None
+
+    def chart(prefix: str, shown: list[str] | str) -> Any:
+        if isinstance(shown, str):
+            title = shown.partition("(")[0].replace(".*", "*")
+            return panels.LinePlot(title=prefix + title, x=prefix + STEP, metric_regex=f"^{prefix}{shown}")
+        return panels.LinePlot(title=prefix + ", ".join(shown), x=prefix + STEP, y=[prefix + name for name in shown])
+
+    sections = [
+        views.Section(name=name, panels=[chart(stage_prefix(stage), shown) for shown in charts], is_open=True)
+        for name, (stage, charts) in SECTIONS.items()
+    ]
+    plans = panels.MediaBrowser(media_keys=["pictures/plan_0", "pictures/plan_1"])
+    sections.insert(2, views.Section(name="Pictures", panels=[plans], is_open=True))
+    settings = views.WorkspaceSettings(x_axis=STEP)
+    return views.Workspace(entity=entity, project=project, name="tokendrive", sections=sections, settings=settings)
+
+
+def save_workspace(entity: str, project: str) -> str:
+    """Add it to the project as a saved view, and return its address."""
+    view = workspace(entity, project)
+    try:
+        return view.save().url
+    except Exception as error:
+        raise UserError(f"W&B did not save the workspace in {entity}/{project}: {error}") from None
