@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -49,8 +49,9 @@ class BuildOptions:
     val_share: float = 0.1  # of the logs that have no official split
     clip_s: float = 60.0  # long drives are cut into clips of about this length...
     overlap_s: float = 12.0  # ...which overlap by this much: the longest history or horizon that they can serve
-    workers: int = 0  # 0 is one per core
-    skip_bad: bool = False  # list a drive with faulty files as skipped, instead of stopping
+    # Settings that are not compared change no clip, so they may change when a build goes on.
+    workers: int = field(default=0, compare=False)  # 0 is one per core
+    skip_bad: bool = field(default=False, compare=False)  # list a faulty drive as skipped, instead of stopping
 
     def __post_init__(self) -> None:
         if not (0 <= self.val_share <= 1 and self.clip_s >= 1 and self.overlap_s >= 0 and self.workers >= 0):
@@ -64,8 +65,8 @@ def build_dataset(
 
     A build that stopped goes on if it has the same settings, job names and `origin`, such as the folder that it reads.
     """
-    settings = {"name": source, **asdict(options)}
-    del settings["workers"], settings["skip_bad"]
+    values = asdict(options)
+    settings = {"name": source} | {each.name: values[each.name] for each in fields(options) if each.compare}
     items = list(jobs.items())
     size = max(1, min(per_shard, math.ceil(len(items) / 8)))
     groups = [items[start : start + size] for start in range(0, len(items), size)]
@@ -79,8 +80,9 @@ def build_dataset(
     with _claim(out, json.dumps([settings, origin, size, list(jobs)])):
         names: set[str] = set()
         splits: dict[str, str] = {}
-        with _workers(options.workers, len(groups)) as run, progress(source, len(items)) as update:
-            for done, receipt in enumerate(run(partial(_write_group, out, options), range(len(groups)), groups), 1):
+        work = _in_parallel(partial(_write_group, out, options), groups, options.workers)
+        with work as receipts, progress(source, len(items)) as update:
+            for done, receipt in enumerate(receipts, 1):
                 for drive, log, split in receipt["drives"]:
                     if drive in names:
                         raise UserError(f"two drives are named {drive!r}. Rename or remove one, and name a new folder.")
@@ -143,15 +145,15 @@ def _claim(out: Path, plan: str) -> Iterator[None]:
 
 
 @contextmanager
-def _workers(wanted: int, tasks: int) -> Iterator[Callable[..., Iterable[Any]]]:
-    """A `map` over processes that end when this one does, however it ends."""
+def _in_parallel(run: Callable[[int, Any], Any], tasks: list[Any], workers: int) -> Iterator[Iterable[Any]]:
+    """Each `run(number, task)` in order, from processes that end when this one does, however it ends."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if (count := min(wanted or cores, tasks)) <= 1:
-        yield map
+    if (count := min(workers or cores, len(tasks))) <= 1:
+        yield map(run, range(len(tasks)), tasks)
         return
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _end_with_parent)
     try:
-        yield pool.map
+        yield pool.map(run, range(len(tasks)), tasks)
     except BrokenProcessPool:
         raise UserError("a worker was killed, perhaps for memory. Run this again with fewer workers.") from None
     finally:

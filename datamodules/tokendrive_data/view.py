@@ -17,9 +17,10 @@ from tokendrive_data.geometry import interpolate, to_local
 from tokendrive_data.manifest import ClipEntry
 from tokendrive_data.motion import SPEED_STEP_S, resample
 from tokendrive_data.sample import decode_bounds
-from tokendrive_data.store import Store
+from tokendrive_data.store import open_store
 
 STALE_S = 2.0  # a camera whose last frame is older than this is not shown
+PAST_S = 2.0
 WIDTH_IN = 13.0
 
 
@@ -27,7 +28,7 @@ WIDTH_IN = 13.0
 class ViewOptions:
     drive: str = ""  # by default the first with a camera, or else the first
     time: float | None = None  # seconds into the drive; by default a third of the way through its frames
-    horizon_s: float = 6.0  # how much of the driven path to draw, ahead and behind
+    horizon_s: float = 6.0  # how much of the driven path to draw
 
     def __post_init__(self) -> None:
         if not 0 < self.horizon_s <= 600:
@@ -36,7 +37,7 @@ class ViewOptions:
 
 def view_dataset(path: str, options: ViewOptions) -> bytes:
     """A PNG file."""
-    store = Store(path)
+    store = open_store(path)
     manifest = read_manifest(store)
     number, time = _choose([clip for shard in manifest["shards"] for clip in shard["clips"]], options)
     png = io.BytesIO()
@@ -86,15 +87,15 @@ def draw_moment(clip: Clip, time: float, horizon_s: float) -> Figure:
         ax.set_title(f"{name} at {taken:.2f} s{note}", fontsize="medium", parse_math=False)
 
     cells = grid[1].subgridspec(1, 2)
-    paths = {f"next {horizon_s:g} s": driven(time, time + horizon_s), "before": driven(time, time - horizon_s)}
+    paths = {f"next {horizon_s:g} s": driven(time, time + horizon_s), f"last {PAST_S:g} s": driven(time, time - PAST_S)}
     origin = interpolate(clip.times, clip.poses, np.array([time]))[0]
     draw_bev(figure.add_subplot(cells[0]), clip, time, origin, paths)
 
-    times, poses, step = resample(clip.times, clip.poses, SPEED_STEP_S)
+    times, poses, step = resample(clip.times, clip.poses, max(SPEED_STEP_S, float(np.median(np.diff(clip.times)))))
     ax = figure.add_subplot(cells[1], xlabel="time (s)", ylabel="speed (m/s)")
     ax.plot(times[1:] - step / 2, np.hypot(*np.diff(poses[:, :2], axis=0).T) / step, color="#333")
     ax.axvspan(time, min(time + horizon_s, times[-1]), color=PATH_COLORS[0], alpha=0.2)
-    ax.set_ylim(0, max(ax.get_ylim()[1], 1))
+    ax.set_ylim(0, ax.get_ylim()[1] + 0.5)
     return figure
 
 

@@ -56,7 +56,9 @@ class Options(ImportOptions):
     all_egos: bool = False  # also make a drive of every well-tracked vehicle
     min_track_s: float = 8.0  # how long such a vehicle must be tracked without a break...
     min_travel_m: float = 10.0  # ...and how far it must get
-    trim_s: float = 0.0  # drop this much from each end of a forecasting scenario, where its speeds are too low
+    trim_s: float = (
+        0.0  # seconds to drop at each end of a forecasting scenario, whose first and last second have false speeds
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,15 +1,13 @@
 """What every importer shares: its settings, its way of failing, and 3D poses."""
 
-import sqlite3
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 
-from tokendrive_data.build import BuildOptions
+from tokendrive_data.build import BuildOptions, Skip
 from tokendrive_data.errors import UserError
 
 
@@ -37,9 +35,11 @@ def reading(file: object) -> Iterator[None]:
     """Blame `file` for what goes wrong while it is parsed."""
     try:
         yield
+    except (UserError, Skip, MemoryError):
+        raise
     except KeyError as error:
         raise UserError(f"{file} lacks {error}. Mend it or download it again.") from error
-    except (OSError, ValueError, EOFError, IndexError, TypeError, BadZipFile, sqlite3.DatabaseError) as error:
+    except Exception as error:  # every decoder has errors of its own
         cause = str(getattr(error, "strerror", None) or error).rstrip(".")
         raise UserError(f"cannot read {file}: {cause}. Mend it or download it again.") from error
 

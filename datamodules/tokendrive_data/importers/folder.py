@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
 from pathlib import Path, PureWindowsPath
@@ -26,10 +26,15 @@ POSES = "poses.csv"
 
 @dataclass
 class Options(ImportOptions):
-    check_motion: bool = True  # refuse a drive whose motion suggests a wrong unit or a wrong sense of yaw
+    check_motion: bool = field(default=True, compare=False)  # refuse motion that suggests a wrong unit or yaw
     front_m: float = Body.front  # the car's extent around its pose
     rear_m: float = Body.rear
     width_m: float = Body.width
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.front_m + self.rear_m <= 0 or self.width_m <= 0:
+            raise UserError("front_m + rear_m and width_m must be above 0")
 
 
 def find_drives(source: Path, options: Options) -> dict[str, Job]:
@@ -41,15 +46,19 @@ def find_drives(source: Path, options: Options) -> dict[str, Job]:
     return {name: partial(_read, name, folder, split, options) for name, (folder, split) in drives.items()}
 
 
-def _entries(folder: Path) -> dict[str, Path]:
-    """What a folder holds, by name in lower case, less hidden files."""
+def _visible(folder: Path) -> list[Path]:
     with reading(folder):
-        return {path.name.lower(): path for path in sorted(folder.iterdir()) if not path.name.startswith(".")}
+        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def _entries(folder: Path) -> dict[str, Path]:
+    """What a folder holds, by name in lower case."""
+    return {path.name.lower(): path for path in _visible(folder)}
 
 
 def _subfolders(source: Path, split: str = "") -> Iterator[tuple[str, tuple[Path, str]]]:
-    for key, path in _entries(source).items():
-        if key in SPLITS and not split and path.is_dir() and POSES not in _entries(path):
+    for path in _visible(source):
+        if (key := path.name.lower()) in SPLITS and not split and path.is_dir() and POSES not in _entries(path):
             yield from _subfolders(path, key)
         elif path.is_dir() and not (path / UNFINISHED).exists():  # the dataset itself may be written in here
             yield f"{split}/{path.name}".lstrip("/"), (path, split)
@@ -63,13 +72,12 @@ def _images(folder: Path) -> list[Path]:
             Decimal(part) if k % 2 else part for k, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", path.stem.lower()))
         ]
 
-    with reading(folder):
-        return sorted((p for p in folder.iterdir() if p.suffix.lower() in IMAGES and p.name[0] != "."), key=key)
+    return sorted((path for path in _visible(folder) if path.suffix.lower() in IMAGES), key=key)
 
 
 def _cameras(folder: Path) -> dict[str, Path]:
     cameras: dict[str, Path] = {}
-    for path in _entries(folder).values():
+    for path in _visible(folder):
         if _images(path) if path.is_dir() else path.suffix.lower() in VIDEOS:
             if cameras.setdefault(name := path.name if path.is_dir() else path.stem, path) != path:
                 raise UserError(f"both {cameras[name]} and {path} are the camera {name!r}. Rename or move one.")

@@ -67,7 +67,7 @@ def video_times(video: Path) -> np.ndarray:
     """Each frame's seconds from the first, by the container's own timestamps."""
     import av
 
-    with reading(video), av.open(str(video)) as container:
+    with reading(video), av.open(str(video.absolute())) as container:
         stream = container.streams.video[0]
         stamps = sorted(p.pts for p in container.demux(stream) if p.pts is not None and not p.is_discard)
         return (np.array(stamps) - stamps[0]) * float(stream.time_base or 0)
@@ -115,16 +115,18 @@ def _read_image(file: Path, max_size: int) -> Frame:
 def _read_video(video: Path | IO[bytes], kept: np.ndarray, max_size: int) -> Iterator[Frame]:
     import av
 
-    name = video if isinstance(video, Path) else video.name
+    # FFmpeg would take a relative path's "12:00" for a protocol.
+    name, source = (str(video), str(video.absolute())) if isinstance(video, Path) else (video.name, video)
+    scaler = av.video.reformatter.VideoReformatter()  # PyAV's shared one hangs in a worker forked after it was used
     count = 0
-    with reading(name), av.open(str(video) if isinstance(video, Path) else video, "r") as container:
+    with reading(name), av.open(source, "r") as container:
         for count, frame in enumerate(container.decode(video=0), 1):
             if frame.is_corrupt:
                 raise ValueError(f"frame {count} is corrupt")
             if count <= len(kept) and kept[count - 1]:
                 size = frame.width, frame.height
                 width, height = _fit(size, max_size)
-                rgb = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="AREA")
+                rgb = scaler.reformat(frame, width, height, "rgb24", interpolation="AREA").to_ndarray()
                 turns = round(frame.rotation / 90)
                 yield name, (size[1], size[0]) if turns % 2 else size, np.rot90(rgb, turns)
     if count != len(kept):

@@ -65,16 +65,9 @@ def find_drives(source: Path, options: Options) -> dict[str, Job]:
     splits = {}
     if options.devkit:
         with reading(file := Path(options.devkit, LOG_SPLITS).expanduser()):
-            lists = _read_yaml(file)
+            lists = yaml.safe_load(file.read_bytes())
             splits = {log: split for split in ("train", "val", "test") for log in lists[f"{split}_logs"]}
     return {log: partial(_read, source, files[log], splits.get(log, ""), options) for log in sorted(files)}
-
-
-def _read_yaml(file: Path) -> Any:
-    try:
-        return yaml.safe_load(file.read_bytes())
-    except yaml.YAMLError as error:
-        raise ValueError(" ".join(str(error).split())) from None
 
 
 def _filters(options: Options) -> list[SceneFilter]:
@@ -85,7 +78,7 @@ def _filters(options: Options) -> list[SceneFilter]:
 @lru_cache
 def _read_filter(file: Path) -> SceneFilter:
     with reading(file):
-        values = _read_yaml(file)
+        values = yaml.safe_load(file.read_bytes())
         history, future = values["num_history_frames"], values["num_future_frames"]
         logs, tokens = (None if values[key] is None else frozenset(values[key]) for key in ("log_names", "tokens"))
         interval = values["frame_interval"] or history + future

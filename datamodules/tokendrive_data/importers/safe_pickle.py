@@ -1,4 +1,4 @@
-"""Loading a pickle that may hold only plain values and NumPy arrays of numbers or text."""
+"""Loading a pickle that may hold only plain values and NumPy arrays."""
 
 import pickle
 from pathlib import Path
@@ -6,21 +6,13 @@ from typing import Any
 
 import numpy as np
 
-
-def _dtype(*arguments: Any) -> np.dtype:
-    dtype = np.dtype(*arguments)
-    if dtype.kind not in "biufSU":
-        raise pickle.UnpicklingError(f"it holds an array of {dtype}, and only numbers and text are allowed")
-    return dtype
-
-
 # Some are taken from NumPy's own pickles, since their modules moved in NumPy 2.
 _MAKERS: dict[str, Any] = {
     "_reconstruct": lambda *_: np.empty(0, np.int8),  # the pickle then sets its state
     "_frombuffer": np.zeros(1).__reduce_ex__(5)[0],
     "scalar": np.float64(0).__reduce__()[0],
     "ndarray": None,  # only ever an argument of _reconstruct; called, it could point an array at any address
-    "dtype": _dtype,
+    "dtype": np.dtype,
 }
 _MODULES = ("numpy", *(f"numpy.{core}.{name}" for core in ("core", "_core") for name in ("multiarray", "numeric")))
 
@@ -34,7 +26,4 @@ class _Unpickler(pickle.Unpickler):
 
 def load_pickle(file: Path) -> Any:
     with file.open("rb") as stream:
-        try:
-            return _Unpickler(stream).load()
-        except pickle.UnpicklingError as error:
-            raise ValueError(error) from None
+        return _Unpickler(stream).load()

@@ -3,12 +3,13 @@
 import csv
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -63,52 +64,57 @@ class Table:
 
     def __init__(self, file: Path, required: tuple[str, ...]) -> None:
         self.file = file
+        self.lines: list[int] = []  # each row's number in the file
         with reading(file):
             try:
                 lines = file.read_text("utf-8-sig").split("\n")
+                start, separator, header = self._find_header(lines, required)
+                self._read_rows(lines, start + 1, separator, header, required)
             except UnicodeDecodeError:
                 raise UserError(f"{file} is not UTF-8 text. Save it as CSV in UTF-8.") from None
-        start, separator, header, places = self._find_header(lines, required)
-        self.columns = {name: Column(header[k], _meaning(header[k])[2], []) for name, k in places.items()}
-        self.lines: list[int] = []
-        for number, line in enumerate(lines[start + 1 :], start + 2):
-            cells = [] if line.lstrip().startswith("#") else self._split(line, separator)
-            if any(cells) and cells != header:
-                if len(cells) <= max(places.values()) or any(cells[len(header) :]):
-                    raise UserError(f"{file}, line {number}: {len(cells)} cells under a header of {len(header)}.")
-                self.lines.append(number)
-                for name, k in places.items():
-                    self.columns[name].cells.append(cells[k])
+            except csv.Error as error:
+                raise UserError(f"{file} is not valid CSV after line {max(self.lines, default=1)}: {error}.") from None
         if not self.lines:
             raise UserError(f"{file} has a header but no rows.")
         self._settle_commas()
 
-    def _split(self, line: str, separator: str) -> list[str]:
-        try:
-            line = " ".join(line.split()) if separator == " " else line
-            return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-        except csv.Error as error:
-            raise UserError(f"{self.file} is not a CSV file: {error}.") from None
-
-    def _find_header(self, lines: list[str], required: tuple[str, ...]) -> tuple[int, str, list[str], dict[str, int]]:
+    def _find_header(self, lines: list[str], required: tuple[str, ...]) -> tuple[int, str, list[str]]:
+        """The line and separator that name the most columns, since a title can name some too."""
+        candidates = []
         for (start, line), separator in product(enumerate(lines[:HEADER_LINES]), ",;\t| "):
-            header = self._split(line.lstrip("#%"), separator)
-            meanings = [_meaning(cell) for cell in header]
-            found = {meaning[0] for meaning in meanings} - {""}
-            # A title such as "time and x, y" can name the columns too, but no number follows it.
-            following = next((text for text in lines[start + 1 : start + HEADER_LINES] if re.search(r"\w", text)), "0")
-            if found >= set(required) and re.search(r"\d", following):
-                places = {}
-                for name in found:
-                    all_places = [k for k, meaning in enumerate(meanings) if meaning[0] == name]
-                    best = [k for k in all_places if meanings[k][1]] or all_places
-                    if len(best) > 1 and name in required:
-                        names = " and ".join(repr(header[k]) for k in best)
-                        raise UserError(f"{self.file}: both {names} could be the {name}. Rename one.")
-                    places[name] = best[0]
-                return start, separator, header, places
-        first = next((line for line in lines if line.strip()), "")
-        raise UserError(f"{self.file} needs a header with the columns {', '.join(required)}. It starts {first[:80]!r}.")
+            header = [cell.strip() for cell in next(_split([line.lstrip("#%")], separator))]
+            found = {_meaning(cell)[0] for cell in header} - {""}
+            if found >= set(required):
+                candidates.append((-len(found), separator == " ", start, separator, header))
+        if not candidates:
+            first = next((line for line in lines if line.strip()), "")[:80]
+            raise UserError(f"{self.file} needs a header with the columns {', '.join(required)}. It starts {first!r}.")
+        return min(candidates)[2:]
+
+    def _read_rows(
+        self, lines: list[str], start: int, separator: str, header: list[str], required: tuple[str, ...]
+    ) -> None:
+        meanings = [_meaning(cell) for cell in header]
+        places = {}
+        for name in sorted({meaning[0] for meaning in meanings} - {""}):
+            named = [k for k, meaning in enumerate(meanings) if meaning[0] == name]
+            best = [k for k in named if meanings[k][1]] or named
+            if len(best) > 1 and name in (*required, "yaw"):
+                names = " and ".join(repr(header[k]) for k in best)
+                raise UserError(f"{self.file}: both {names} could be the {name}. Rename one.")
+            places[name] = best[0]
+        self.columns = {name: Column(header[k], meanings[k][2], []) for name, k in places.items()}
+        least = len(header) if separator == " " else max(places.values()) + 1
+        reader = _split(("" if re.match(r"#+(\s|$)", line) else line for line in lines[start:]), separator, strict=True)
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and cells != header:
+                self.lines.append(start + reader.line_num)
+                if len(cells) < least or any(cells[len(header) :]):
+                    count = f"{len(cells)} cells under a header of {len(header)}"
+                    raise UserError(f"{self.file}, line {self.lines[-1]} has {count}. Mend or remove the row.")
+                for name, k in places.items():
+                    self.columns[name].cells.append(cells[k])
 
     def _settle_commas(self) -> None:
         """Read commas as decimal marks, if no number has a point and some comma cannot mark thousands."""
@@ -152,8 +158,9 @@ class Table:
         return values
 
     def _date(self, row: int) -> Decimal:
+        text = self.columns["time"].cells[row].replace("/", "-").replace(" UTC", "Z")
         try:
-            date = datetime.fromisoformat(self.columns["time"].cells[row].replace("/", "-").replace(" UTC", "Z"))
+            date = datetime.fromisoformat(f"1970-01-01 {text}" if re.fullmatch(r"\d\d:\d\d:[\d.,]+", text) else text)
         except ValueError:
             raise self.fault(row, "time", "not a number or a date like 2024-01-31 12:00:00.5.") from None
         return Decimal((date.replace(tzinfo=date.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)) / 10**6
@@ -168,6 +175,12 @@ class Table:
             why = f"as on line {self.lines[first]}, but the rows differ. Remove one, or save times with more digits."
             raise self.fault(second, "time", why)
         return rows[np.r_[True, ~repeats]]
+
+
+def _split(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
+    if separator == " ":
+        lines = (" ".join(line.split()) for line in lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ", strict=strict)
 
 
 def _meaning(header: str) -> tuple[str, bool, float | None]:

@@ -66,7 +66,7 @@ def check(dataset: DatasetPath, as_json: AsJson = False) -> None:
         print_table([field.name for field in fields(DriveSummary)], rows)
         print("", *findings.problems or ["No problems."], sep="\n")
     if findings.problems:
-        raise UserError(f"{dataset} has {len(findings.problems)} problems, the first: {findings.problems[0]}")
+        raise UserError(f"{dataset} has problems ({len(findings.problems)}). The first: {findings.problems[0]}")
 
 
 @app.command()
