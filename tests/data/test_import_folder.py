@@ -4,6 +4,7 @@ import time
 import tracemalloc
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import simplejpeg
@@ -111,6 +112,17 @@ def test_a_video_is_thinned_by_its_listed_times(drive):
     assert numbers(camera) == list(range(0, 30, 3))
     assert simplejpeg.decode_jpeg_header(camera.frames[0])[:2] == (16, 32)
     np.testing.assert_allclose(camera.times, times[::3])
+
+
+def test_a_video_filmed_sideways_is_turned_upright(drive):
+    ramp = np.tile(np.arange(128, dtype=np.uint8), (64, 1))
+    with av.open(drive / "front.mp4", "w") as container:
+        stream = container.add_stream("mpeg4", 10, width=128, height=64)
+        stream.set_display_rotation(-90)  # clockwise, as phones write it
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(ramp, format="gray")) + stream.encode())
+    rgb = simplejpeg.decode_jpeg(front(drive, max_size=32).frames[0])
+    assert rgb.shape == (32, 16, 3)
+    assert rgb[0].mean() < 10 < 118 < rgb[-1].mean()
 
 
 def test_awkward_folder_names_lose_no_drive(tmp_path, monkeypatch):
