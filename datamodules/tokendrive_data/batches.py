@@ -16,7 +16,18 @@ from tokendrive_data.windows import Windows
 Batch = dict[str, Any]
 """A window's arrays with a batch axis in front, its `number` in its list, and the `seed` of its noise."""
 
-ARRAYS = ("past", "frames", "command", "future", "future_frames")
+ARRAYS = (
+    "past",
+    "frames",
+    "command",
+    "bev",
+    "lanes",
+    "tokens",
+    "future",
+    "future_frames",
+    "future_bev",
+    "future_tokens",
+)
 
 
 def seed_of(*key: object) -> int:
@@ -56,19 +67,22 @@ class Items(torch.utils.data.Dataset[Batch]):
             return list(pool.map(self.__getitem__, keys))
 
 
-def epoch_order(shards: np.ndarray, group: int, seed: int, epoch: int) -> np.ndarray:
-    """A permutation of the windows in which only about `group` shards are in use at any time."""
+def epoch_order(shards: np.ndarray, moments: np.ndarray, group: int, seed: int, epoch: int) -> np.ndarray:
+    """A permutation of the windows in which only about `group` shards are in use at any time.
+
+    Twins come side by side. In one batch their gradients cancel in all but the cue, which is otherwise lost in noise.
+    """
     rng = np.random.default_rng([seed, epoch])
     used, shard_of = np.unique(shards, return_inverse=True)
     turns = rng.permutation(len(used)) if len(used) > group else np.zeros(len(used))
-    return np.argsort(turns[shard_of] + group * rng.random(len(shards)))
+    return np.argsort(turns[shard_of] + group * rng.random(len(shards))[moments], kind="stable")
 
 
 class TrainingOrder:
     """One endless sequence of windows, dealt to the ranks in micro-batches from the place `start`."""
 
     def __init__(self, windows: Windows, group: int, seed: int, start: int, size: int, rank: int, ranks: int) -> None:
-        self.shards = windows.dataset.shard_of[windows.clips]
+        self.shards, self.moments = windows.dataset.shard_of[windows.clips], windows.moments()
         self.group, self.seed, self.size = group, seed, size
         self.first, self.stride = start + rank * size, ranks * size
 
@@ -79,7 +93,7 @@ class TrainingOrder:
             for place in range(first, first + self.size):
                 epoch, index = divmod(place, len(self.shards))
                 if epoch != current:
-                    current, order = epoch, epoch_order(self.shards, self.group, self.seed, epoch)
+                    current, order = epoch, epoch_order(self.shards, self.moments, self.group, self.seed, epoch)
                 batch.append((int(order[index]), place))
             yield batch
             first += self.stride

@@ -15,7 +15,7 @@ from tokendrive_data.stream import StreamedItems
 from tokendrive_data.windows import Windows
 
 
-def _shield(_: int) -> None:
+def shield(_: int) -> None:
     """Slurm and terminals signal loader workers too. Only their parent may end them, or it could not stop and save."""
 
     def obey_parent() -> None:
@@ -43,7 +43,7 @@ class Loading:
 
     def _loader(self, items: Any, **how: Any) -> DataLoader[Batch]:
         workers = max(self.workers, int(items.windows.dataset.store.remote))  # a worker fetches ahead of the steps
-        return DataLoader(items, num_workers=workers, pin_memory=self.pin_memory, worker_init_fn=_shield, **how)
+        return DataLoader(items, num_workers=workers, pin_memory=self.pin_memory, worker_init_fn=shield, **how)
 
     def training(self, windows: Windows, options: DataOptions, start: int = 0) -> DataLoader[Batch]:
         """Endless batches, after the `start` windows that all ranks together have already trained on."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from tokendrive_data.bev import BevSpec, Surroundings
 from tokendrive_data.clip import Clip, Command, last_at
 from tokendrive_data.errors import UserError
 from tokendrive_data.geometry import interpolate, to_local, wrap
@@ -26,6 +27,9 @@ class WindowSpec:
     frame_times: tuple[float, ...] = ()  # oldest first, none after 0
     future_frame_times: tuple[float, ...] = ()  # a world model's targets
     command: Literal["route", "future"] = "route"  # "future" reads it off the driven path, and so leaks the answer
+    bev: BevSpec | None = None
+    bev_times: tuple[float, ...] = ()
+    future_bev_times: tuple[float, ...] = ()
 
     @property
     def horizon_s(self) -> float:
@@ -33,15 +37,18 @@ class WindowSpec:
 
     @property
     def history_s(self) -> float:
-        return max(self.past_steps * self.past_dt, -min(self.frame_times, default=0))
+        return max(self.past_steps * self.past_dt, -min(self.frame_times + self.bev_times, default=0))
 
     def without_frames(self) -> "WindowSpec":
-        return replace(self, cameras=(), frame_times=(), future_frame_times=())
+        return replace(self.without_future_scenes(), cameras=(), frame_times=(), bev=None, bev_times=())
+
+    def without_future_scenes(self) -> "WindowSpec":
+        return replace(self, future_frame_times=(), future_bev_times=())
 
 
 @dataclass
 class Window:
-    """Arrays in the ego frame of the present. A planner is shown only `past`, `frames` and `command`."""
+    """Arrays in the ego frame of the present. A planner is shown none whose name holds `future`, and no clip."""
 
     past: np.ndarray  # [past_steps + 1, 3] poses, oldest first, ending at the origin
     frames: np.ndarray  # [times, cameras, height, width, 3] uint8 RGB
@@ -54,6 +61,11 @@ class Window:
     time: float = 0.0  # ...the present, in the clip's time,
     origin: np.ndarray | None = None  # ...and the ego's world pose
     mark: str = ""
+    bev: np.ndarray | None = None  # [times, height, width] uint8 classes, each in the ego frame of its own time
+    future_bev: np.ndarray | None = None
+    lanes: np.ndarray | None = None  # [points, 3] poses along the nearest centrelines, which come with a BEV
+    tokens: np.ndarray | None = None  # [times, copies, tokens], from token shards in place of the scenes
+    future_tokens: np.ndarray | None = None
 
 
 def past_poses(times: np.ndarray, poses: np.ndarray, spec: WindowSpec) -> np.ndarray:
@@ -78,19 +90,24 @@ def cut_window(clip: Clip, time: float, spec: WindowSpec, mark: str = "") -> Win
 
     future = future_of(clip.poses)
     command = Command.UNKNOWN if clip.commands is None else int(clip.commands[row])
-    return Window(
+    window = Window(
         past=past_poses(clip.times[: row + 1], clip.poses[: row + 1], spec),
-        frames=_frames(clip, now, spec.frame_times, spec),
+        frames=frames_at(clip, np.add(now, spec.frame_times), spec),
         command=_driven_command(future) if spec.command == "future" else command,
         name=f"{clip.drive}@{time:.3f}",
         future=future,
-        future_frames=_frames(clip, now, spec.future_frame_times, spec) if spec.future_frame_times else None,
+        future_frames=frames_at(clip, np.add(now, spec.future_frame_times), spec) if spec.future_frame_times else None,
         twin_future=future_of(clip.twin_poses) if mark == DECISION and clip.twin_poses is not None else None,
         clip=clip,
         time=now,
         origin=origin,
         mark=mark,
     )
+    if spec.bev:
+        rasters = bev_at(clip, np.add(now, spec.bev_times + spec.future_bev_times), spec.bev)
+        window.bev, window.lanes = rasters[: len(spec.bev_times)], Surroundings(clip.map).lanes(origin)
+        window.future_bev = rasters[len(spec.bev_times) :] if spec.future_bev_times else None
+    return window
 
 
 def _driven_command(future: np.ndarray) -> Command:
@@ -98,12 +115,18 @@ def _driven_command(future: np.ndarray) -> Command:
     return Command.STRAIGHT if abs(turn) < 0.35 else Command.LEFT if turn > 0 else Command.RIGHT
 
 
-def _frames(clip: Clip, now: float, times: tuple[float, ...], spec: WindowSpec) -> np.ndarray:
+def bev_at(clip: Clip, times: np.ndarray, spec: BevSpec) -> np.ndarray:
+    """The rasters at the last pose at or before each time."""
+    around = Surroundings(clip.map, clip.agents, clip.stop_line)
+    return np.stack([around.raster(spec, clip.times[row], clip.poses[row]) for row in last_at(clip.times, times)])
+
+
+def frames_at(clip: Clip, times: np.ndarray, spec: WindowSpec) -> np.ndarray:
     width, height = spec.size
     frames = np.empty((len(times), len(spec.cameras), height, width, 3), np.uint8)
     for k, name in enumerate(spec.cameras):
         camera = clip.cameras[name]
-        for out, index in zip(frames[:, k], last_at(camera.times, np.add(now, times)).tolist(), strict=True):
+        for out, index in zip(frames[:, k], last_at(camera.times, times).tolist(), strict=True):
             try:
                 decode_jpeg(camera.frames[index], out)
             except ValueError as error:

@@ -18,6 +18,7 @@ from tokendrive_data.manifest import ClipEntry, Manifest, Spans
 from tokendrive_data.options import DataOptions
 from tokendrive_data.sample import decode_bounds
 from tokendrive_data.store import open_store
+from tokendrive_data.tokens import TokenShards
 from tokendrive_data.window import Window, WindowSpec, cut_window
 
 STALE_S = 0.09
@@ -29,27 +30,52 @@ class Windows:
     def __init__(self, dataset: Dataset, spec: WindowSpec, clips: np.ndarray, times: np.ndarray) -> None:
         self.dataset, self.spec, self.clips, self.times = dataset, spec, clips, times
         self.why_none = ""
+        self.tokens: TokenShards | None = None  # read in place of the scenes that they stand for
 
     def __len__(self) -> int:
         return len(self.times)
 
     def __getitem__(self, number: int) -> Window:
-        return self.cut(number, _recent_clip(self.dataset, int(self.clips[number])))
+        load = _recent_scene if self.spec.bev and not self.tokens else _recent_clip
+        return self.cut(number, load(self.dataset, int(self.clips[number])))
 
     def cut(self, number: int, clip: Clip, frames: bool = True) -> Window:
         time = float(self.times[number])
         mark = next((name for name, at in (clip.marks or {}).items() if at == time), "")
+        if frames and self.tokens:
+            window, at = cut_window(clip, time, self.tokens.remainder(self.spec), mark), int(self.clips[number])
+            return self.tokens.fill(window, self.dataset.shard_names[self.dataset.shard_of[at]], at)
         return cut_window(clip, time, self.spec if frames else self.spec.without_frames(), mark)
+
+    def poses_only(self, number: int) -> Window:
+        return self.cut(number, _recent_clip(self.dataset, int(self.clips[number])), frames=False)
+
+    def find(self, which: str) -> int:
+        """The number of a window, given as its name or its number."""
+        if which.isdecimal() and int(which) < len(self):
+            return int(which)
+        for number, time in enumerate(self.times.tolist()):
+            if which.endswith(f"@{time:.3f}") and self.poses_only(number).name == which:
+                return number
+        first = self.poses_only(0).name
+        raise UserError(f"there is no window {which!r}. Give a number below {len(self)}, or a name such as {first}")
 
     def with_scene(self, number: int, frames: bool = True) -> Window:
         """The window with its clip's agents and map, for scores and pictures."""
         return self.cut(number, _recent_scene(self.dataset, int(self.clips[number])), frames)
 
+    def moments(self) -> np.ndarray:
+        """A number for each window, which twins' windows of the same time share."""
+        keys = (self.dataset.pair_of[self.clips] << 36) + np.rint(self.times * 1000).astype(np.int64)
+        return np.unique(keys, return_inverse=True)[1]
+
     def at_most(self, count: int) -> "Windows":
-        """The windows of clips spread evenly over the list. Whole clips are taken first, to keep their mix of marks."""
+        """Windows spread evenly over the list, without parting twins."""
         if not 0 < count < len(self):
             return self
-        kept = np.sort(np.argsort((self.clips * 0.6180339887498949) % 1, kind="stable")[:count])
+        turns = (self.moments() * 0.6180339887498949) % 1
+        limit = np.partition(turns, count)[count]
+        kept = np.flatnonzero(turns < limit) if limit > turns.min() else np.flatnonzero(turns == limit)[:count]
         subset = copy.copy(self)
         subset.clips, subset.times = self.clips[kept], self.times[kept]
         return subset
@@ -82,6 +108,7 @@ class Catalog:
         for fault in size_faults(store, self.manifest["shards"]):
             raise UserError(f"{fault}. Copy or import the dataset again.")
         self.dataset = Dataset(store, self.manifest)
+        self.tokens: TokenShards | None = None  # once a run has written them, its windows read them
 
     def _entries(self) -> Iterator[tuple[str, ClipEntry]]:
         return ((shard["split"], clip) for shard in self.manifest["shards"] for clip in shard["clips"])
@@ -124,6 +151,7 @@ class Catalog:
             else:
                 lacking[why] += 1
         windows = Windows(self.dataset, spec, np.repeat(np.arange(len(counts)), counts), np.concatenate(times))
+        windows.tokens = self.tokens
         causes = "; ".join(f"{count} {why}" for why, count in lacking.most_common())
         windows.why_none = f"{options.path} has no usable window in split {split}. Of its clips, {causes}."
         if any("split" in why for why in lacking):
@@ -134,6 +162,8 @@ class Catalog:
 def _unfit(clip: ClipEntry, spec: WindowSpec, options: DataOptions) -> str:
     if options.scenarios and clip["scenario"] not in options.scenarios:
         return "are of other scenarios (data.scenarios)"
+    if spec.bev and not {"map", "agents"} <= set(clip["has"]):
+        return "have no map and agents to draw a BEV from"
     return next((f"have no camera {name!r}" for name in spec.cameras if name not in clip["cameras"]), "")
 
 

@@ -15,6 +15,8 @@ import numpy as np
 
 from tokendrive.plan import Plan
 from tokendrive.video import write_video
+from tokendrive_data.bev import Surroundings
+from tokendrive_data.clip import Agents, Kind
 from tokendrive_data.errors import UserError
 from tokendrive_data.files import write_bytes
 from tokendrive_data.geometry import to_world
@@ -81,6 +83,13 @@ def follow(plan: Plan, speed: float) -> Controls:
     return min(max(acceleration, -EMERGENCY_MPS2), MAX_MPS2), min(max(curvature, -MAX_CURVATURE), MAX_CURVATURE)
 
 
+def _surroundings(scene: Scene, time: float, poses: np.ndarray) -> Surroundings:
+    """Privileged input, which only a policy that reads a BEV looks at."""
+    count, sizes = len(poses), np.array([car.size for car in scene.cars])[1:]
+    agents = Agents(np.full(count, time), np.arange(count), poses, sizes, np.full(count, Kind.VEHICLE))
+    return Surroundings(scene.junction.map, agents, scene.stop_line)
+
+
 def drive_scene(scene: Scene, driver: "Policy | str", options: DriveOptions, video: Path | None = None) -> Row:
     """Drive one scene with a policy, or with a driver named in BUILT_IN."""
     traffic, referee = Traffic(scene.cars), Referee(scene)
@@ -95,12 +104,13 @@ def drive_scene(scene: Scene, driver: "Policy | str", options: DriveOptions, vid
         elif stream is not None and traffic.steps % TICK == 0:
             poses = np.array([car.pose for car in traffic.cars])
             frames = {name: jpegs[0] for name, jpegs in renderer.film(poses[None], scene.vehicles).items()}
+            around = _surroundings(scene, traffic.time, poses[1:])
             if driving:
-                plan = stream.tick(traffic.time, frames, poses[0], scene.command)
+                plan = stream.tick(traffic.time, frames, poses[0], scene.command, around=around)
                 controls = follow(plan, traffic.ego.speed)
                 plans[traffic.steps] = to_world(poses[0], plan.poses[:, :2])
             else:
-                stream.observe(traffic.time, frames, poses[0])
+                stream.observe(traffic.time, frames, poses[0], around)
         traffic.step(controls)
         referee.watch(traffic)
     if video:

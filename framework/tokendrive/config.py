@@ -68,7 +68,7 @@ class Hardware:
 class Trainer(Schedule, Hardware):
     """The planner stage's schedule, and the hardware of all stages."""
 
-    compile: bool = False
+    compile: Literal["auto", "true", "false"] = "auto"  # auto is on a GPU, for a stage of at least 2,000 steps
     activation_checkpointing: bool = False
 
 
@@ -80,6 +80,7 @@ class Sampling:
     temperature: float = 0.6
     top_k: int = 0  # 0 is all
     top_p: float = 0.98
+    post_tuning: bool = True  # DAP's, which the greedy plan gets too
 
     def __post_init__(self) -> None:
         at_least(self, "sampling", samples=0, temperature=0, top_k=0)
@@ -118,6 +119,7 @@ class Experiment:
     data: DataOptions = field(default_factory=DataOptions)
     tokenizer: Schedule = field(default_factory=Schedule)
     trainer: Trainer = field(default_factory=Trainer)
+    finetune: Schedule = field(default_factory=Schedule)
     sampling: Sampling = field(default_factory=Sampling)
     metrics: ScoreOptions = field(default_factory=ScoreOptions)
     run: Run = field(default_factory=Run)

@@ -75,7 +75,7 @@ class _Decoder:
         places = self.given + self.step + torch.arange(count, device=self.step.device)
         hidden = self.hidden[:, None]
         if name in model.queries:
-            queries = model.queries[name][:, None].expand(len(hidden), -1, *hidden.shape[2:])
+            queries = model.queries[name].detach()[:, None].expand(len(hidden), -1, *hidden.shape[2:])
             hidden = self._run(model, queries, places, upto, together=True)
         tokens = self._draw(model, name, hidden, places)
         if feed:

@@ -37,7 +37,7 @@ def load_experiment(name: str | Path, overrides: Iterable[str] = (), *extra: Lay
     require(kind, f"{file} sets no model.kind. Start from a shipped experiment with `base: compact_va/small`.")
     planner = planner_class(kind)
     config = merge(Experiment(model=planner.Config(), stages=list(planner.stages)), *layers)
-    planner.check_stages(config.stages)
+    planner.check_stages(config.model, config.stages)
     if config.data.path and "://" not in config.data.path:
         config.data.path = str(Path(config.data.path).expanduser().absolute())
     default = file.stem if Path(name).is_file() else str(name).replace("/", "-")

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from tokendrive import interrupt
-from tokendrive.cli import cluster, data, results, runs, world
+from tokendrive.cli import cluster, data, imagine, results, runs, world
 from tokendrive_data.errors import UserError
 from tokendrive_data.progress import say
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.add_typer(data.app, name="data")
 app.add_typer(runs.app)
+app.add_typer(imagine.app)
 app.add_typer(world.app)
 app.add_typer(results.app)
 app.add_typer(cluster.app)

@@ -53,7 +53,7 @@ def evaluate(
     print_table(
         ["metric", "value", "windows", *scenarios],
         [
-            [name, value, summary["counts"][name], *(part["metrics"][name] for part in scenarios.values())]
+            [name, value, summary["counts"][name], *(part["metrics"].get(name) for part in scenarios.values())]
             for name, value in summary["metrics"].items()
         ],
     )
@@ -78,3 +78,26 @@ def export(
 
     export(run, out, checkpoint)
     say(f"Wrote {out}. Load it with Policy.load({str(out)!r}).")
+
+
+@app.command()
+def demo(
+    overrides: Overrides = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the data, runs and picture go.")] = Path("runs/demo"),
+    clips: Annotated[int, typer.Option(min=4, help="How many scenes to generate.")] = 2000,
+    as_json: AsJson = False,
+) -> None:
+    """Show in minutes, on a CPU and with no download, that long context changes the decision."""
+    from tokendrive import demo
+    from tokendrive.metrics.names import BEHAVIOR
+
+    summaries = {title: evaluation.summary() for title, evaluation in demo.demo(out, clips, overrides or ()).items()}
+    if as_json:
+        return print_json(summaries)
+    print()
+    names = ["twin_accuracy", *BEHAVIOR, "ade", "min_ade_6"]
+    print_table(
+        ["metric", *summaries], [[name, *(s["metrics"].get(name) for s in summaries.values())] for name in names]
+    )
+    print("\nThese are generated validation scenes, on which a planner that sees 1 s has a twin_accuracy of 0.5.")
+    print(f"One twin pair with both plans: {out / demo.PICTURE}")

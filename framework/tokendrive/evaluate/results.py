@@ -112,10 +112,13 @@ class Evaluation:
 
     def summary(self) -> dict[str, Any]:
         names = [name for name in NAMES if name in ALWAYS_SHOWN or any(name in row for row in self.rows)]
+        means = _means(self.rows, names)
+        for name, (value, count) in self.about.get("overall", {}).items():  # figures that no one window has
+            means["metrics"][name], means["counts"][name] = value, count
         return {
             "windows": len(self.rows),
             "expected": self.expected,
-            **_means(self.rows, names),
+            **means,
             "scenarios": {
                 scenario: {"windows": len(rows), **_means(rows, names)}
                 for scenario, rows in by_scenario(self.rows).items()

@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from tokendrive import interrupt
 from tokendrive.config import Hardware, Sampling, at_least, require
 from tokendrive.evaluate.baselines import BASELINES, Baseline
+from tokendrive.evaluate.imagined import ImaginedOptions, places, score_imagined
 from tokendrive.evaluate.loop import score_batch
 from tokendrive.evaluate.results import Evaluation, Row, check_destination, make_row
 from tokendrive.metrics import ScoreOptions
 from tokendrive.policy import Policy
 from tokendrive.policy.storage import find_policy, read_config
 from tokendrive.ranks import Ranks, on_ranks
-from tokendrive.settings import merge, parse_overrides
+from tokendrive.settings import Layer, merge, parse_overrides
 from tokendrive_data.errors import UserError
 from tokendrive_data.options import DataOptions
 from tokendrive_data.progress import progress
@@ -37,6 +38,7 @@ class EvalConfig:
     trainer: EvalHardware = field(default_factory=EvalHardware)
     sampling: Sampling = field(default_factory=Sampling)
     metrics: ScoreOptions = field(default_factory=ScoreOptions)
+    imagined: ImaginedOptions = field(default_factory=ImaginedOptions)
     seed: int = 0
     max_windows: int = 0  # 0 is all
     out: str = ""  # by default a folder under POLICY/eval, named for these settings
@@ -58,11 +60,13 @@ def evaluate(policy: str | Path, overrides: Iterable[str] = ()) -> Evaluation:
     trained_on = None
     if source := config.like if policy in BASELINES else policy:
         trained_on = read_config(find_policy(Path(source).expanduser()))
-        data = trained_on["data"]
-        # A run that trained on everything has nothing held out, and its results say so.
-        split = data.split if data.split != "train" and "data.path" not in given[1] else "val"
-        config = merge(EvalConfig(data=replace(data, split=split)), given)
+        config = merge(EvalConfig(data=held_out(trained_on["data"], given)), given)
     return on_ranks(config.trainer, _evaluate, policy, config, trained_on)
+
+
+def held_out(data: DataOptions, given: Layer) -> DataOptions:
+    """A run that trained on everything has nothing held out, and its results say so."""
+    return replace(data, split=data.split if data.split != "train" and "data.path" not in given[1] else "val")
 
 
 def _evaluate(ranks: Ranks, name: str, config: EvalConfig, trained_on: dict[str, Any] | None) -> Evaluation:
@@ -74,7 +78,7 @@ def _evaluate(ranks: Ranks, name: str, config: EvalConfig, trained_on: dict[str,
     else:
         planner = Policy.load(name, ranks.device, config.trainer.precision)
         spec = planner.spec
-        if data.cameras != planner.data.cameras:  # other cameras stand in for those that it was trained on
+        if spec.cameras and data.cameras != planner.data.cameras:  # others stand in for those it was trained on
             require(len(catalog.cameras()) == len(spec.cameras), f"data.cameras: the policy reads {list(spec.cameras)}")
             spec = replace(spec, cameras=catalog.cameras())
     windows = catalog.windows(spec, data.split, data.eval_windows).require().at_most(config.max_windows)
@@ -94,6 +98,11 @@ def _evaluate(ranks: Ranks, name: str, config: EvalConfig, trained_on: dict[str,
     rows = _rows(ranks, planner, windows, config)
     if config.intent != "keep":
         rows = _rows(ranks, planner, windows, config, _intervention(planner, rows, config))
+    if isinstance(planner, Policy) and config.imagined.windows and getattr(planner.model.config, "scenes", False):
+        filmed = catalog.windows(replace(planner.model.spec, cameras=spec.cameras), data.split, data.eval_windows)
+        loading = ranks.loading(config.trainer.batch_size, config.seed, data.workers)
+        scores, about["overall"] = score_imagined(planner, filmed, windows, config.imagined, ranks, loading)
+        rows = [row | scores.get(place, {}) for row, place in zip(rows, places(windows), strict=True)]
     evaluation = Evaluation(rows, about, len(windows), folder)
     if ranks.rank == 0:
         evaluation.save(folder)
@@ -117,6 +126,7 @@ def _about(
         "settings": {key: value for key, value in asdict(config).items() if key not in ("trainer", "out")},
         "precision": "bf16-mixed" if getattr(planner, "bf16", False) else "32-true",
         "command_from_future": trained and "future" in (data.command, trained_on["data"].command),
+        "privileged_input": planner.spec.bev is not None,
         "training_data": same_data
         and (data.split == trained_on["data"].split or "all" in (data.split, trained_on["data"].split)),
     }

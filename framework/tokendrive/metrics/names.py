@@ -16,8 +16,10 @@ NUSCENES = tuple(
     for convention in ("stp3", "uniad")
     for horizon in ("1s", "2s", "3s", "avg")
 )
+# A world model's futures, each beside the present scene repeated. The Frechet distance is over all windows at once.
+IMAGINED = tuple(f"{name}{suffix}" for name in ("psnr", "ssim", "bev_iou") for suffix in ("", "_repeat"))
 
-NAMES = (*DISPLACEMENT, *BEHAVIOR, "stop_line_error", "twin_accuracy", *DRIVING, *NUSCENES)
+NAMES = (*DISPLACEMENT, *BEHAVIOR, "stop_line_error", "twin_accuracy", *DRIVING, *NUSCENES, *IMAGINED)
 HIGHER_IS_BETTER = frozenset(
-    ("stop_success_rate", "go_success_rate", "decision_success_rate", "twin_accuracy", *DRIVING)
+    ("stop_success_rate", "go_success_rate", "decision_success_rate", "twin_accuracy", *DRIVING, *IMAGINED)
 )

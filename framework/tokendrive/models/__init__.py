@@ -7,7 +7,11 @@ from tokendrive_data.errors import UserError
 
 __all__ = ["Planner", "PlannerConfig", "planner_class"]
 
-SHIPPED = {"compact_va": "tokendrive.models.compact_va.model:CompactVA"}
+SHIPPED = {
+    "compact_va": "tokendrive.models.compact_va.model:CompactVA",
+    "drivinggpt": "tokendrive.models.drivinggpt.model:DrivingGPT",
+    "dap": "tokendrive.models.dap.model:DAP",
+}
 
 
 def planner_class(kind: str) -> type[Planner]:

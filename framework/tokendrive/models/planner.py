@@ -9,6 +9,7 @@ from torch import Tensor
 from tokendrive.config import Sampling, require
 from tokendrive.nn.trainable import Trainable
 from tokendrive_data.batches import Batch
+from tokendrive_data.windows import Windows
 
 
 @dataclass
@@ -28,8 +29,15 @@ class Planner(Trainable):
         self.config = config
 
     @classmethod
-    def check_stages(cls, stages: list[str]) -> None:
-        require(stages == list(cls.stages), f"stages={stages}: this model's are {list(cls.stages)}")
+    def check_stages(cls, config: Any, stages: list[str]) -> None:
+        """A last `finetune` may be left out."""
+        require(
+            list(cls.stages) in (stages, [*stages, "finetune"]), f"stages={stages}: this model's are {list(cls.stages)}"
+        )
+
+    def finetuner(self, windows: Windows) -> Trainable:
+        """What a `finetune` stage trains: a module that holds this one."""
+        raise NotImplementedError
 
     @abstractmethod
     def plan(self, batch: Batch, sampling: Sampling) -> dict[str, Tensor]:

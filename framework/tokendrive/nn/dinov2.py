@@ -83,3 +83,17 @@ class Dinov2(nn.Module):
             x = block(x)
         x = self.layernorm(x)
         return x[:, 0], x[:, 1:].unflatten(1, patches.shape[2:])
+
+
+def pretrained_dinov2(source: str) -> Dinov2:
+    """A frozen DINOv2-small, to judge images by."""
+    with torch.random.fork_rng(devices=[]):
+        model = Dinov2("dinov2-small")
+    model.load_pretrained(source)
+    return model.eval().requires_grad_(False)
+
+
+def whole_patches(images: Tensor) -> Tensor:
+    """Images [n, height, width, 3], resized to the nearest whole number of patches."""
+    size = [max(round(side / PATCH), 1) * PATCH for side in images.shape[1:3]]
+    return F.interpolate(images.permute(0, 3, 1, 2).float(), size, mode="bilinear").permute(0, 2, 3, 1)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokendrive.config import at_least, require
+from tokendrive.nn.moe import MoE
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries, keys and values [batch, heads, tokens, head width]
 
@@ -21,12 +22,16 @@ class TransformerConfig:
     ffn_width: int = 2048
     rope_base: float = 10_000.0
     dropout: float = 0.0
+    experts: int = 0  # feed-forward networks of `ffn_width` in each layer; 0 is a dense model
+    active_experts: int = 2  # for each token
 
     def __post_init__(self) -> None:
         at_least(self, "model.backbone", layers=1, width=2, heads=1, kv_heads=0, ffn_width=1, rope_base=1)
         require(self.width % (2 * self.heads) == 0, "model.backbone.width must be a multiple of twice its heads")
         require(self.heads % (self.kv_heads or 1) == 0, "model.backbone.heads must be a multiple of its kv_heads")
         require(0 <= self.dropout < 1, "model.backbone.dropout must be from 0 to just under 1")
+        routed = not self.experts or 1 <= self.active_experts <= self.experts
+        require(routed, "model.backbone.active_experts must be from 1 to model.backbone.experts")
 
 
 def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -70,7 +75,8 @@ class Block(Layer):
         self.qkv = nn.Linear(config.width, (self.heads + 2 * self.kv_heads) * self.head_width, bias=False)
         self.out = nn.Linear(config.width, config.width, bias=False)
         self.ffn_norm = nn.RMSNorm(config.width, 1e-6)
-        self.ffn = SwiGLU(config.width, config.ffn_width)
+        sizes = (config.width, config.ffn_width)
+        self.ffn = MoE(*sizes, config.experts, config.active_experts) if config.experts else SwiGLU(*sizes)
         self.dropout = config.dropout
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, last: int = 0) -> Tensor:
@@ -93,6 +99,8 @@ class Transformer(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
+        if config.experts:
+            self.graphable = False
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = nn.RMSNorm(config.width, 1e-6)
         half = config.width // config.heads // 2

@@ -25,7 +25,7 @@ class Policy:
     def __init__(self, model: Planner, device: torch.device, bf16: bool = False, data: DataOptions | None = None):
         self.model, self.device, self.bf16 = model, device, bf16
         self.data = data or DataOptions()  # how its training windows were chosen
-        self.spec = replace(model.spec, command=self.data.command)
+        self.spec = replace(model.spec.without_future_scenes(), command=self.data.command)
 
     @classmethod
     def load(cls, path: str | Path, device: str | torch.device = "auto", precision: str = "auto") -> "Policy":
@@ -35,7 +35,9 @@ class Policy:
         )
         folder = find_policy(Path(path).expanduser())
         config = read_config(folder)
-        where = pick_device("auto") if device == "auto" else torch.device(device)
+        kind, _, index = str(device).partition(":")
+        require(kind in ("auto", "cpu", "cuda") and f"0{index}".isdecimal(), f"device={device}: use auto, cpu or cuda")
+        where = pick_device(kind, int(index or 0))
         model, bf16 = load_model(folder, config).to(where), uses_bf16(precision, where)
         if bf16:
             store_in_bf16(model)
@@ -43,14 +45,19 @@ class Policy:
 
     def plan(self, window: Window, samples: int = 0, seed: int = 0, **sampling: Any) -> Plan:
         """The greedy plan and `samples` more, drawn with `temperature`, `top_k` and `top_p`."""
+        self.check(window)
+        return self.plan_batch(collate([window], seed), Sampling(samples, **sampling))[0]
+
+    def check(self, window: Window) -> None:
         spec = self.spec
         frames = (len(spec.frame_times), len(spec.cameras), spec.size[1], spec.size[0], 3)
-        for name, shape, dtype in (("past", (spec.past_steps + 1, 3), np.float32), ("frames", frames, np.uint8)):
-            given = getattr(window, name)
+        arrays = [("past", (spec.past_steps + 1, 3), np.float32), ("frames", frames, np.uint8)]
+        arrays += [("bev", (len(spec.bev_times), *spec.bev.size[::-1]), np.uint8)] if spec.bev else []
+        for name, shape, dtype in arrays:
+            given = np.asarray(getattr(window, name))
             message = f"window.{name} is {given.dtype} {given.shape}, and this policy reads {dtype.__name__} {shape}"
             require(given.shape == shape and given.dtype == dtype, f"{message}. Cut the window with `policy.spec`.")
         require(np.isfinite(window.past).all(), "window.past holds NaN or infinite poses")
-        return self.plan_batch(collate([window], seed), Sampling(samples, **sampling))[0]
 
     def plan_batch(self, batch: Batch, sampling: Sampling) -> list[Plan]:
         with inference(self.bf16, self.device):

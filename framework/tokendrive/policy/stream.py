@@ -10,6 +10,7 @@ from torch import Tensor
 from tokendrive.config import Sampling, require
 from tokendrive.plan import Plan
 from tokendrive_data.batches import Batch, seed_of
+from tokendrive_data.bev import Surroundings
 from tokendrive_data.clip import Command, last_at
 from tokendrive_data.images import decode_jpeg, resize
 from tokendrive_data.window import WindowSpec, past_poses
@@ -41,17 +42,24 @@ class Stream:
         self.spec, self._device, self._plan = spec, device, plan
         self._poses: dict[float, np.ndarray] = {}
         self._frames: dict[float, Tensor] = {}
+        self._bev: dict[float, np.ndarray] = {}
         self._cache = FrameCache()
 
-    def observe(self, time: float, frames: Frames, pose: np.ndarray) -> None:
-        """Record a tick without planning. `pose` is x, y and yaw in any fixed frame. `frames` may be empty."""
+    def observe(self, time: float, frames: Frames, pose: np.ndarray, around: Surroundings | None = None) -> None:
+        """Record a tick without planning. `pose` is x, y and yaw in any fixed frame. `frames` may be empty.
+
+        A policy that reads a BEV needs the map and the road users `around` it at every tick.
+        """
         spec, pose = self.spec, np.array(pose, float)
         require(pose.shape == (3,) and np.isfinite([time, *pose]).all(), "a tick needs a finite time, x, y and yaw")
         require(time > max(self._poses, default=-np.inf), f"the tick at {time} s is not after the one before it")
+        require(around or not spec.bev, "this policy reads a BEV, so a tick needs around=Surroundings(map, agents)")
         if frames or not self._frames:
             self._frames[time] = torch.from_numpy(self._pixels(frames)).to(self._device)
         self._poses[time] = pose
-        for kept in (self._poses, self._frames):
+        if spec.bev and around:
+            self._bev[time] = around.raster(spec.bev, time, pose)
+        for kept in (self._poses, self._frames, self._bev):
             times = list(kept)
             for old in times[: last_at(np.array(times), time - spec.history_s - spec.past_dt)]:
                 del kept[old]
@@ -77,11 +85,12 @@ class Stream:
         pose: np.ndarray,
         command: int = Command.UNKNOWN,
         samples: int = 0,
+        around: Surroundings | None = None,
         **how: Any,
     ) -> Plan:
         """Record a tick and plan from it. `how` takes `temperature`, `top_k` and `top_p`."""
         sampling, command = Sampling(samples, **how), Command(command)
-        self.observe(time, frames, pose)
+        self.observe(time, frames, pose, around)
         spec, times, taken = self.spec, np.array(list(self._poses)), np.array(list(self._frames))
         moments = np.add(time, spec.frame_times)
         cache = self._cache
@@ -96,4 +105,8 @@ class Stream:
         }
         if cache.frames:
             batch["frames"] = torch.stack([self._frames[at] for at in cache.frames])[None]
+        if spec.bev and around:
+            rasters = [self._bev[at] for at in times[last_at(times, np.add(time, spec.bev_times))].tolist()]
+            batch["bev"] = torch.from_numpy(np.stack(rasters))[None]
+            batch["lanes"] = torch.from_numpy(around.lanes(self._poses[time]))[None]
         return self._plan(batch, sampling)[0]

@@ -23,7 +23,7 @@ from tokendrive_data.progress import say
 CONFIG, LOCK, ORIGIN = "config.yaml", ".lock", "origin.json"
 _FREE_ON_RESUME = (
     *("run.dir", "wandb.", "provenance.", "sampling.", "metrics.", "data.path", "data.workers"),
-    *("trainer.max_steps", "trainer.accelerator", "trainer.devices", "trainer.num_nodes"),
+    *("trainer.max_steps", "finetune.max_steps", "trainer.accelerator", "trainer.devices", "trainer.num_nodes"),
 )
 FREE_IN_SCHEDULES = ("micro_batch", "log_every", "val_every", "val_windows", "checkpoint_every")
 

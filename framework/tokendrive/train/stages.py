@@ -5,6 +5,7 @@ import shlex
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -52,7 +53,7 @@ def _train(ranks: Ranks, config: Experiment) -> None:
             write_config(config)
         ranks.barrier()
         log = RunLog(config, active=ranks.rank == 0)
-        stack.push(lambda failure, *_: log.close(succeeded=failure is None))
+        stack.push(lambda failure, *_: log.close(failure))
         steps = {stage: _STAGES[stage](model, catalog, config, ranks, log) for stage in config.stages}
         if ranks.rank == 0:
             save_policy(folder / "policy", model, config.data, asdict(config.provenance) | {"steps": steps})
@@ -88,4 +89,22 @@ def _planner(model: Planner, catalog: Catalog, config: Experiment, ranks: Ranks,
     return fit("planner", model, Path(config.run.dir, "checkpoints", "planner"), catalog, config, ranks, log)
 
 
-_STAGES = {"tokenizer": _tokenizer, "planner": _planner}
+def _tokens(model: Any, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
+    from tokendrive.train.tokens import write_tokens
+
+    catalog.tokens = write_tokens(model, catalog, config, ranks)
+    return 0
+
+
+def _finetune(model: Planner, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
+    """Its folder is named for the weights that it starts from, so a planner that trains on is fine-tuned afresh."""
+    from tokendrive.train.fit import fit
+    from tokendrive.train.tokens import weights_hash
+
+    folder = Path(config.run.dir, "checkpoints", f"finetune-{ranks.gather(weights_hash(model))[0]}")
+    torch.manual_seed(config.seed)
+    finetuner = model.finetuner(catalog.windows(model.spec, config.data.split, config.data.train_windows))
+    return fit("finetune", finetuner, folder, catalog, config, ranks, log)
+
+
+_STAGES = {"tokenizer": _tokenizer, "tokens": _tokens, "planner": _planner, "finetune": _finetune}

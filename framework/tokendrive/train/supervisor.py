@@ -22,7 +22,10 @@ from tokendrive_data.datamodule import ClipDataModule
 from tokendrive_data.errors import UserError
 from tokendrive_data.progress import say
 
-HEADLINES = ("loss", "round_trip_m", "ade", "stop_success_rate", "decision_success_rate", "twin_accuracy")
+HEADLINES = (
+    *("loss", "round_trip_m", "psnr", "bev_iou"),
+    *("ade", "stop_success_rate", "decision_success_rate", "twin_accuracy"),
+)
 
 
 @dataclass(eq=False)

@@ -1,0 +1,109 @@
+"""The semantic bird's-eye view, drawn from a map and boxes. Both are privileged input: no sensor gives them."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from tokendrive_data.clip import EPS, Agents, Kind, RoadMap
+from tokendrive_data.geometry import box_corners, to_local
+
+FRESH_S = 0.55  # a road user stays where it was last seen for this long, which bridges boxes labelled at 2 Hz
+LANE_POINTS, LANE_STEP_M = 1024, 2.0
+_FINE = 5  # Pillow rounds to whole pixels, so we draw this much finer and keep each cell's centre
+
+
+class Cell(IntEnum):
+    BACKGROUND = 0
+    WALKWAY = 1
+    ROAD = 2
+    INTERSECTION = 3
+    CENTERLINE = 4
+    STOP_LINE = 5
+    STATIC = 6
+    VEHICLE = 7
+    PEDESTRIAN = 8  # and cyclists
+
+
+_HEX = "f4f4f0 cfe3bf a8a8a8 8c8ca0 ffffff c01818 6b5f45 2b7bba e6550d"
+COLORS = np.frombuffer(bytes.fromhex(_HEX), np.uint8).reshape(len(Cell), 3)
+_LAYERS = {
+    "walkways": Cell.WALKWAY,
+    "drivable": Cell.ROAD,
+    "lanes": Cell.ROAD,
+    "intersections": Cell.INTERSECTION,
+    "centerlines": Cell.CENTERLINE,
+}
+_KINDS = {Kind.STATIC: Cell.STATIC, Kind.VEHICLE: Cell.VEHICLE}
+
+
+@dataclass(frozen=True)
+class BevSpec:
+    """Forward is up and left is left. The ego is in the middle column, and is not drawn."""
+
+    size: tuple[int, int]  # width and height, in cells
+    cell_m: float
+    behind_m: float  # from the ego to the bottom edge
+
+
+@dataclass
+class Surroundings:
+    """What is known around the ego, in the frame and on the clock of its poses."""
+
+    map: RoadMap | None
+    agents: Agents | None = None
+    stop_line: np.ndarray | None = None
+
+    @cached_property
+    def _shapes(self) -> tuple[list[tuple[Cell, np.ndarray]], np.ndarray]:
+        """The map in drawing order, and each shape's lowest and highest corner."""
+        road_map = self.map or RoadMap()
+        shapes = [
+            (cell, shape) for name, cell in _LAYERS.items() for shape in getattr(road_map, name) if len(shape) > 1
+        ]
+        shapes += [] if self.stop_line is None else [(Cell.STOP_LINE, self.stop_line)]
+        return shapes, np.reshape([(shape.min(0), shape.max(0)) for _, shape in shapes], (-1, 2, 2))
+
+    def _boxes(self, time: float, least_m: float) -> list[tuple[Cell, np.ndarray]]:
+        """Each track's last sighting at or before `time`."""
+        if (agents := self.agents) is None:
+            return []
+        rows = np.flatnonzero((agents.times <= time + EPS) & (agents.times > time - FRESH_S))[::-1]
+        rows = rows[np.unique(agents.tracks[rows], return_index=True)[1]]
+        boxes = box_corners(agents.poses[rows], *agents.sizes[rows, :2].clip(least_m).T)
+        cells = [_KINDS.get(kind, Cell.PEDESTRIAN) for kind in agents.kinds[rows].tolist()]
+        return sorted(zip(cells, boxes, strict=True), key=lambda pair: pair[0])
+
+    def raster(self, spec: BevSpec, time: float, pose: np.ndarray) -> np.ndarray:
+        """uint8 [height, width] of Cell. Lines and small road users are widened to one cell."""
+        width, height = spec.size
+        shapes, bounds = self._shapes
+        reach = np.hypot(width / 2 + 1, height + 1) * spec.cell_m
+        near = ((bounds[:, 0] < pose[:2] + reach) & (bounds[:, 1] > pose[:2] - reach)).all(1)
+        shapes = [shapes[k] for k in np.flatnonzero(near)] + self._boxes(time, spec.cell_m)
+        points = to_local(pose, np.concatenate([np.empty((0, 2)), *(shape for _, shape in shapes)]))
+        ego = np.array([width / 2, height - spec.behind_m / spec.cell_m])
+        pixels = np.floor((ego - points[:, ::-1] / spec.cell_m) * _FINE).ravel().tolist()
+        image = Image.new("L", (width * _FINE, height * _FINE))
+        draw, end = ImageDraw.Draw(image), 0
+        for cell, shape in shapes:
+            start, end = end, end + shape.size
+            if cell in (Cell.CENTERLINE, Cell.STOP_LINE):
+                draw.line(pixels[start:end], cell, _FINE)
+            else:
+                draw.polygon(pixels[start:end], cell)
+        return np.array(image.resize(spec.size, Image.Resampling.NEAREST))
+
+    def lanes(self, pose: np.ndarray) -> np.ndarray:
+        """The nearest poses [LANE_POINTS, 3] along the centrelines, as seen from `pose`, padded with NaN."""
+        found = [np.empty((0, 3))]
+        for line in self.map.centerlines if self.map else ():
+            along = np.r_[0, np.hypot(*np.diff(line, axis=0).T).cumsum()]
+            at = np.linspace(0, along[-1], int(np.ceil(along[-1] / LANE_STEP_M)) + 1)
+            x, y = (np.interp(at, along, values) for values in line.T)
+            found.append(np.stack([(x[1:] + x[:-1]) / 2, (y[1:] + y[:-1]) / 2, np.arctan2(np.diff(y), np.diff(x))], 1))
+        poses = to_local(pose, np.concatenate(found))
+        poses = poses[np.argsort(np.hypot(poses[:, 0], poses[:, 1]), kind="stable")[:LANE_POINTS]]
+        return np.pad(poses, ((0, LANE_POINTS - len(poses)), (0, 0)), constant_values=np.nan).astype(np.float32)

@@ -1,0 +1,8 @@
+# Runs every part in seconds, on any dataset with a map and agents. It learns nothing useful.
+base: dap/small
+model:
+  backbone: {layers: 1, width: 32, ffn_width: 32}
+data: {train_windows: marks}
+tokenizer: {max_steps: 10, warmup_steps: 2, log_every: 5, val_windows: 16}
+trainer: {max_steps: 10, batch_size: 8, warmup_steps: 2, log_every: 5, val_windows: 16}
+finetune: {max_steps: 4, batch_size: 8, warmup_steps: 2, log_every: 2, val_windows: 16}

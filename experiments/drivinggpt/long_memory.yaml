@@ -1,0 +1,9 @@
+# drivinggpt/small behind the memory and intent token of compact_va/small, which read the cameras.
+base: drivinggpt/small
+model:
+  long_memory: true
+  encoder: {kind: conv, size: [64, 32], merge: 1, channels: 16}
+  memory: {frame_dt: 0.25, steps: [4, 5, 11], ratios: [1, 4, 8], layers: 1}
+  intent: {control_bins: 256}
+data: {train_windows: marks}
+trainer: {lr: 2e-3}

@@ -1,0 +1,31 @@
+"""`tokendrive imagine`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokendrive.cli.common import AsJson, Overrides, print_json
+
+app = typer.Typer()
+
+
+@app.command()
+def imagine(
+    policy: Annotated[Path, typer.Argument(help="A run or an export of drivinggpt or dap.")],
+    out: Annotated[Path, typer.Option(help="A new .mp4 file.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a video of the future that a world model expects.
+
+    Settings: actions (logged, own, stop, straight, left, right), window, seconds, seed, data.*.
+    """
+    from tokendrive.imagine import film
+    from tokendrive.settings import parse_overrides
+
+    result = film(policy, out, parse_overrides(overrides or []))
+    if as_json:
+        print_json(result)
+    else:
+        print(f"Wrote {result['seconds']:g} s from window {result['window']} to {out}")

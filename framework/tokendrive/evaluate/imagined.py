@@ -1,0 +1,92 @@
+"""A world model's futures under the logged actions, scored beside the present scene repeated."""
+
+import copy
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokendrive import interrupt
+from tokendrive.config import at_least
+from tokendrive.metrics.names import IMAGINED
+from tokendrive.metrics.scenes import frechet_distance
+from tokendrive.nn.dinov2 import Dinov2, pretrained_dinov2, whole_patches
+from tokendrive.policy.policy import Policy, to_device
+from tokendrive.precision import inference
+from tokendrive.ranks import Ranks
+from tokendrive_data.batches import inputs_of
+from tokendrive_data.errors import UserError
+from tokendrive_data.loaders import Loading
+from tokendrive_data.progress import progress, say
+from tokendrive_data.windows import Windows
+
+Place = tuple[int, float]  # a window's clip and time
+FEATURES_AT_ONCE = 64
+
+
+@dataclass
+class ImaginedOptions:
+    windows: int = 128  # imagine the futures of at most this many; 0 is none
+    dinov2: str = "facebook/dinov2-small"  # a Hugging Face name or a folder; empty leaves out the Frechet distance
+
+    def __post_init__(self) -> None:
+        at_least(self, "imagined", windows=0)
+
+
+def places(windows: Windows) -> list[Place]:
+    return list(zip(windows.clips.tolist(), windows.times.tolist(), strict=True))
+
+
+def score_imagined(
+    policy: Policy, filmed: Windows, planned: Windows, options: ImaginedOptions, ranks: Ranks, loading: Loading
+) -> tuple[dict[Place, dict[str, float]], dict[str, tuple[float, int]]]:
+    """The scores of some of the `planned` windows whose future is `filmed`, and figures over them all with counts."""
+    model: Any = policy.model
+    wanted = set(places(planned))
+    kept, windows = np.array([place in wanted for place in places(filmed)], bool), copy.copy(filmed)
+    windows.clips, windows.times = filmed.clips[kept], filmed.times[kept]
+    windows, tokenizer = windows.at_most(options.windows), model.tokenizer
+    judge = _judge(options.dinov2, policy.device) if tokenizer.reads == "frames" and len(windows) else None
+    judge = judge if all(ranks.gather(judge is not None)) else None
+    scores: dict[Place, dict[str, float]] = defaultdict(dict)
+    features: dict[str, list[Tensor]] = defaultdict(list)
+    with progress("imagine", len(windows) // ranks.size) as show, inference(policy.bf16, policy.device):
+        for batch in loading.once(windows):
+            if interrupt.received():
+                break
+            numbers, batch = batch["number"].tolist(), to_device(batch, policy.device)
+            truth, present = batch[f"future_{tokenizer.reads}"], batch[tokenizer.reads][:, -1:]
+            imagined = tokenizer.decode(model.imagine(inputs_of(batch), windows.spec.steps, batch["future"])[0])
+            for suffix, scenes in (("", imagined), ("_repeat", present.expand_as(truth))):
+                for name, values in tokenizer.scores(scenes, truth).items():
+                    for number, value in zip(numbers, values.tolist(), strict=True) if name in IMAGINED else ():
+                        scores[int(windows.clips[number]), float(windows.times[number])][name + suffix] = value
+            if judge:
+                features["true"].append(_features(judge, truth))
+                features[""].append(_features(judge, imagined))
+                features["_repeat"].append(_features(judge, present).repeat(truth.shape[1], 1))
+            show(len(scores), "")
+    if ranks.any(interrupt.received()):
+        raise interrupt.Interrupted("the evaluation did not finish. Run it again.")
+    shares, overall = ranks.gather(features), {}
+    if judge:
+        true, *others = (torch.cat([x for share in shares for x in share[name]]) for name in ("true", "", "_repeat"))
+        for suffix, made in zip(("", "_repeat"), others, strict=True):
+            overall[f"dinov2_frechet{suffix}"] = (frechet_distance(made, true), len(windows))
+    return {place: row for share in ranks.gather(scores) for place, row in share.items()}, overall
+
+
+def _judge(source: str, device: torch.device) -> Dinov2 | None:
+    try:
+        return pretrained_dinov2(source).to(device) if source else None
+    except UserError as error:
+        say(f"There is no Frechet distance: {error} The setting is imagined.dinov2.")
+        return None
+
+
+def _features(judge: Dinov2, frames: Tensor) -> Tensor:
+    chunks = frames.flatten(0, 2).split(FEATURES_AT_ONCE)
+    return torch.cat([judge(whole_patches(chunk))[0].float().cpu() for chunk in chunks])

@@ -1,0 +1,134 @@
+"""SAC-BC: discrete soft actor-critic with the imitation loss kept on, from logs alone.
+
+A logged drive says nothing of the actions that it did not take. So each window also gets a rollout of the model's
+own, which is rewarded against the same logged map and road users.
+"""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tokendrive.config import Sampling, at_least, require
+from tokendrive.decode import UNKNOWN, Draw
+from tokendrive.models.dap.rewards import rewards
+from tokendrive.models.planner import Planner
+from tokendrive.models.world_model.model import WorldModel
+from tokendrive.nn.transformer import mlp
+from tokendrive.precision import full_precision
+from tokendrive_data.batches import Batch
+from tokendrive_data.windows import Windows
+
+WAVES = 4  # cosines along each axis of the action grid
+
+
+@dataclass
+class SacBcConfig:
+    discount: float = 0.9
+    entropy_weight: float = 0.01  # alpha
+    bc_weight: float = 1.0  # of the whole imitation loss, scenes included
+    target_rate: float = 0.05  # how far the target critics move in each step
+    clearance_weight: float = 2.0
+    lane_weight: float = 1.0
+    comfort_weight: float = 0.5
+
+    def __post_init__(self) -> None:
+        at_least(self, "model.sac_bc", **dict.fromkeys(vars(self), 0))
+        require(max(self.discount, self.target_rate) <= 1, "model.sac_bc.discount and target_rate must be at most 1")
+
+
+class Critics(nn.Module):
+    """Twin Q functions. Each is smooth over the action grid, so an action also teaches it of its neighbours."""
+
+    basis: Tensor
+
+    def __init__(self, width: int, coordinates: Tensor) -> None:
+        super().__init__()
+        waves = torch.cartesian_prod(*[torch.arange(WAVES)] * coordinates.shape[1])
+        basis = (waves[:, None] * (coordinates + 1) * math.pi / 2).cos().prod(-1)
+        self.register_buffer("basis", basis / (1 + waves.sum(1, keepdim=True)), False)
+        self.twins = nn.ModuleList(mlp(width, 4 * width, len(waves)) for _ in range(2))
+        for twin in self.twins:
+            nn.init.zeros_(twin.get_parameter("2.weight"))
+            nn.init.zeros_(twin.get_parameter("2.bias"))
+
+    @full_precision()
+    def forward(self, states: Tensor) -> Tensor:
+        """[2, ..., actions]."""
+        return torch.stack([twin(states.float()) for twin in self.twins]) @ self.basis
+
+
+def sac_losses(
+    log_policy: Tensor, q: Tensor, target_q: Tensor, actions: Tensor, reward: Tensor, config: SacBcConfig
+) -> tuple[Tensor, Tensor]:
+    """The actor's and the critics' losses, for episodes [n, steps] that end at the horizon."""
+
+    def soft_value(values: Tensor) -> Tensor:
+        return (log_policy.exp() * (values.detach().amin(0) - config.entropy_weight * log_policy)).sum(-1)
+
+    target = reward + config.discount * F.pad(soft_value(target_q)[:, 1:], (0, 1)).detach()
+    taken = q.take_along_dim(actions[None, ..., None], -1)[..., 0]
+    return -soft_value(q).mean(), (taken - target).square().sum(0).mean()
+
+
+class SacBc(Planner):
+    """The planner with its critics, which stay out of the policy."""
+
+    config: SacBcConfig
+
+    def __init__(self, planner: WorldModel, config: SacBcConfig, windows: Windows) -> None:
+        super().__init__(config, planner.spec.cameras)
+        self.planner, self.spec = planner, planner.spec
+        self._window = lambda number: windows.with_scene(number, frames=False)
+        self.critics = Critics(planner.config.backbone.width, planner.actions.coordinates()["action"])
+        self.targets = copy.deepcopy(self.critics).requires_grad_(False)
+        self._updated_at = -1.0
+
+    def _follow_critics(self) -> None:
+        """Once in each step, however many micro-batches it has."""
+        if self._updated_at != self.progress:
+            self._updated_at = self.progress
+            for target, critic in zip(self.targets.parameters(), self.critics.parameters(), strict=True):
+                target.lerp_(critic.detach(), self.config.target_rate)
+
+    def _rewards(self, batch: Batch, actions: Tensor) -> dict[str, Tensor]:
+        """For action tokens [batch, episodes, steps, 1]."""
+        before = self.planner.track(batch["past"])[:, -2:]
+        paths = self.planner.actions.decode(actions.flatten(0, 1), before.repeat_interleave(actions.shape[1], 0))
+        each = zip(batch["number"].tolist(), paths.cpu().split(actions.shape[1]), before.cpu(), strict=True)
+        found = [
+            rewards(self._window(number), path.numpy(), start.numpy(), self.spec.dt) for number, path, start in each
+        ]
+        return {name: paths.new_tensor(np.array([one[name] for one in found])) for name in found[0]}
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        planner, config, steps = self.planner, self.config, self.spec.steps
+        self._follow_critics()
+        planner.progress = 1.0
+        logged = planner.imitate(batch)
+        prompt = logged.tokens.clone()
+        prompt.flatten(1)[:, planner.given :] = UNKNOWN
+        with planner.acting():
+            end = (planner.frames - 1) * planner.per_frame
+            own = planner.complete(logged.prefix, prompt, batch["seed"], end, Draw(), Draw((1.0,)))[:, 0]
+        both = (logged.states, planner.hidden(logged.prefix, own))
+        states = torch.stack([one["action"][:, -1 - steps : -1] for one in both], 1).flatten(0, 1)
+        actions = planner.planned(torch.stack([logged.tokens, own], 1))
+        parts = self._rewards(batch, actions)
+        reward = torch.stack([getattr(config, f"{name}_weight") * part for name, part in parts.items()]).sum(0)
+        log_policy = planner.backbone.logits(states, "action").log_softmax(-1)
+        q, target_q = self.critics(states.detach()), self.targets(states.detach())
+        actor, critic = sac_losses(log_policy, q, target_q, actions.view(-1, steps), reward.flatten(0, 1), config)
+        loss = config.bc_weight * logged.terms["loss"] + actor + critic
+        own_rewards = {f"reward_{name}": part[:, 1].mean() for name, part in parts.items()}
+        return logged.terms | own_rewards | {"loss": loss, "actor": actor, "critic": critic}
+
+    def validate(self, batch: Batch) -> dict[str, Tensor]:
+        return self.planner.validate(batch)
+
+    def plan(self, batch: Batch, sampling: Sampling) -> dict[str, Tensor]:
+        return self.planner.plan(batch, sampling)

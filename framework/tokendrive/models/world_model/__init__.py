@@ -1,0 +1,1 @@
+"""The world-model planner, of which DrivingGPT and DAP are two layouts."""

@@ -1,0 +1,263 @@
+"""The scene tokenizers: one VQ-VAE, for camera images and for the semantic BEV.
+
+Scenes are [batch, times, ...], and their tokens [batch, times, tokens], camera by camera and row by row.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from vector_quantize_pytorch import VectorQuantize
+
+from tokendrive.config import at_least, require
+from tokendrive.metrics.scenes import bev_scores, image_scores
+from tokendrive.nn import autoencoder
+from tokendrive.nn.dinov2 import Dinov2, pretrained_dinov2, whole_patches
+from tokendrive.nn.trainable import Trainable
+from tokendrive.precision import full_precision
+from tokendrive_data.batches import Batch
+from tokendrive_data.bev import COLORS, BevSpec, Cell
+from tokendrive_data.window import WindowSpec
+
+PIXELS_AT_ONCE = 1 << 22  # bounds the memory of encoding and decoding
+
+
+@dataclass
+class SceneConfig:
+    size: tuple[int, int] = (512, 288)  # width and height
+    stride: int = 16  # pixels along each side of a token
+    codes: int = 16384
+    code_width: int = 8
+    channels: list[int] = field(default_factory=lambda: [128, 256, 256, 512])  # by level, the coarsest last
+    blocks: list[int] = field(default_factory=lambda: [2, 2, 2, 2])  # residual blocks in each level
+    commit_weight: float = 0.25
+    decay: float = 0.99  # of the codebook's moving averages
+
+    def __post_init__(self) -> None:
+        at_least(self, "model.tokenizer", stride=1, codes=2, code_width=2, commit_weight=0)
+        require(self.codes <= 1 << 16, "model.tokenizer.codes must be at most 65536")
+        require(0 <= self.decay < 1, "model.tokenizer.decay must be from 0 to just under 1")
+        levels = len(self.channels) == len(self.blocks) > 0 and min(self.channels) > 0 and min(self.blocks) >= 0
+        require(levels, "model.tokenizer needs as many channels as blocks, one of each for every level")
+        halvings = 2 ** (len(self.channels) - 1)
+        require(self.stride % halvings == 0, f"model.tokenizer.stride must be a multiple of {halvings} for its levels")
+        fits = all(side >= 8 and side % self.stride == 0 for side in self.size)
+        require(fits, f"model.tokenizer.size={list(self.size)}: both must be multiples of {self.stride}, from 8")
+
+
+@dataclass
+class ImageConfig(SceneConfig):
+    perceptual_weight: float = 0.0  # of the distance between DINOv2's patch features
+    dinov2: str = "facebook/dinov2-small"  # its weights: a Hugging Face name, or a folder
+
+
+@dataclass
+class BevConfig(SceneConfig):
+    size: tuple[int, int] = (128, 128)
+    codes: int = 1024
+    cell_m: float = 0.5
+    behind_m: float = 16.0  # from the ego to the raster's bottom edge
+    rare_weight: float = 4.0  # of stop lines and road users in the cross-entropy
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(self, "model.tokenizer", cell_m=0.01, behind_m=0, rare_weight=0.01)
+
+
+class SceneTokenizer(Trainable):
+    config: SceneConfig
+    reads: ClassVar[str]  # the scenes' name in a batch
+    depth: ClassVar[int]  # channels of a pixel
+
+    def __init__(self, config: SceneConfig, views: int, horizon_s: float) -> None:
+        super().__init__()
+        self.config = config
+        self.grid = (views, config.size[1] // config.stride, config.size[0] // config.stride)
+        self.tokens = views * self.grid[1] * self.grid[2]
+        self.spec = self.reading(horizon_s / 2, past=1, future=2)
+        shape = (config.stride >> (len(config.channels) - 1), config.channels, config.blocks)
+        self.encoder = autoencoder.encoder(self.depth, *shape, config.code_width)
+        self.decoder = autoencoder.decoder(config.code_width, *shape, self.depth)
+        self.quantizer = VectorQuantize(
+            config.code_width,
+            config.codes,
+            decay=config.decay,
+            use_cosine_sim=True,
+            rotation_trick=False,
+            dead_code_threshold_ratio=0.02,
+            reset_cluster_size_ratio=0.1,
+            sync_codebook=torch.distributed.is_initialized(),  # the library's own guess is cached, and can be stale
+        )
+
+    @abstractmethod
+    def reading(self, dt: float, past: int, future: int) -> WindowSpec:
+        """The windows that hold `past` scenes up to the present, and `future` more."""
+
+    @abstractmethod
+    def _inputs(self, scenes: Tensor) -> Tensor:
+        """[images, depth, height, width]."""
+
+    @abstractmethod
+    def _scenes(self, outputs: Tensor) -> Tensor:
+        """The decoder's outputs as scenes [n, ...]."""
+
+    @abstractmethod
+    def _errors(self, outputs: Tensor, scenes: Tensor) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def mirror(self, scenes: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def scores(self, scenes: Tensor, truth: Tensor) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def rgb(self, scenes: Tensor) -> np.ndarray:
+        """One picture of each scene: [batch, times, height, width, 3]."""
+
+    def _chunks(self, x: Tensor) -> tuple[Tensor, ...]:
+        return x.flatten(0, 1).split(max(PIXELS_AT_ONCE // (self.tokens * self.config.stride**2), 1))
+
+    @torch.no_grad()
+    def encode(self, scenes: Tensor) -> Tensor:
+        """Each cell's nearest code. It never moves the codebook, whatever the mode."""
+        tokens = []
+        for chunk in self._chunks(scenes):
+            latents = self.encoder(self._inputs(chunk[None])).flatten(2).mT
+            with full_precision():
+                tokens.append((latents.float() @ self.quantizer.codebook.T).argmax(-1))
+        return torch.cat(tokens).view(*scenes.shape[:2], self.tokens)
+
+    @torch.no_grad()
+    def decode(self, tokens: Tensor) -> Tensor:
+        latents = (self.quantizer.codebook[chunk.reshape(-1, *self.grid[1:])] for chunk in self._chunks(tokens))
+        scenes = [self._scenes(self.decoder(z.permute(0, 3, 1, 2)).float()) for z in latents]
+        return torch.cat(scenes).unflatten(0, tokens.shape[:2])
+
+    def _examples(self, batch: Batch) -> Tensor:
+        return torch.cat([batch[self.reads], batch[f"future_{self.reads}"]], 1)
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        scenes = self._examples(batch)
+        scenes = either(batch["seed"] % 2 == 1, self.mirror(scenes), scenes)
+        latents = self.encoder(self._inputs(scenes)).permute(0, 2, 3, 1)
+        with full_precision():
+            codes, tokens, commit = self.quantizer(latents.flatten(1, 2).float())
+        terms = self._errors(self.decoder(codes.view(latents.shape).permute(0, 3, 1, 2)).float(), scenes)
+        use = tokens.new_zeros(self.config.codes).index_add_(0, tokens.flatten(), torch.ones_like(tokens.flatten()))
+        return terms | {"loss": terms["loss"] + self.config.commit_weight * commit, "commit": commit, "scene": use}
+
+    def validate(self, batch: Batch) -> dict[str, Tensor]:
+        scenes = self._examples(batch)
+        return super().validate(batch) | self.scores(self.decode(self.encode(scenes)), scenes)
+
+    def pictures(self, batch: Batch) -> dict[str, np.ndarray]:
+        scenes = self._examples(batch)
+        return {"reconstructions": self.sheet(scenes, self.decode(self.encode(scenes)))}
+
+    def sheet(self, truth: Tensor, scenes: Tensor) -> np.ndarray:
+        """For each window, a row of true scenes above a row of these."""
+        pictures = np.stack([self.rgb(truth), self.rgb(scenes)], 1)
+        pictures = np.pad(pictures, [(0, 0)] * 3 + [(1, 1)] * 2 + [(0, 0)])
+        return np.vstack([np.hstack(row) for pair in pictures for row in pair])
+
+
+def either(which: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """For each window, `first` where `which` [batch] is true."""
+    return torch.where(which.view(-1, *[1] * (first.ndim - 1)), first, second)
+
+
+def mirror_frames(frames: Tensor, cameras: tuple[str, ...]) -> Tensor:
+    """Flip [batch, times, cameras, height, width, 3]. Cameras whose names differ as left and right change places."""
+    names = [name.lower() for name in cameras]
+    others = [name.replace("left", "right") if "left" in name else name.replace("right", "left") for name in names]
+    return frames[:, :, [names.index(other) if other in names else k for k, other in enumerate(others)]].flip(-2)
+
+
+def _times(dt: float, past: int, future: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    times = tuple(round(dt * step, 6) for step in range(1 - past, future + 1))
+    return times[:past], times[past:]
+
+
+class ImageTokenizer(SceneTokenizer):
+    config: ImageConfig
+    reads, depth = "frames", 3
+
+    def __init__(self, config: ImageConfig, cameras: tuple[str, ...], horizon_s: float) -> None:
+        require(cameras, "this model reads cameras, and the dataset has none (or data.cameras=0)")
+        self.cameras = cameras
+        super().__init__(config, len(cameras), horizon_s)
+
+    def reading(self, dt: float, past: int, future: int) -> WindowSpec:
+        return WindowSpec(dt, future, dt, past, self.cameras, self.config.size, *_times(dt, past, future))
+
+    @cached_property
+    def _judge(self) -> Dinov2:
+        """Cached, and so not a submodule: it stays out of checkpoints and policies."""
+        return pretrained_dinov2(self.config.dinov2)
+
+    def _inputs(self, scenes: Tensor) -> Tensor:
+        return scenes.flatten(0, 2).permute(0, 3, 1, 2) / 127.5 - 1
+
+    def _scenes(self, outputs: Tensor) -> Tensor:
+        pixels = ((outputs + 1) * 127.5).round().clamp(0, 255).byte()
+        return pixels.permute(0, 2, 3, 1).unflatten(0, (-1, len(self.cameras)))
+
+    def _errors(self, outputs: Tensor, scenes: Tensor) -> dict[str, Tensor]:
+        truth = self._inputs(scenes)
+        pixel = F.mse_loss(outputs, truth)
+        if not self.config.perceptual_weight:
+            return {"loss": pixel, "pixel": pixel}
+        judge = self._judge.to(outputs.device)
+        made, true = (judge(whole_patches((x.permute(0, 2, 3, 1) + 1) * 127.5))[1] for x in (outputs, truth))
+        perceptual = 1 - F.cosine_similarity(made, true, -1).mean()
+        return {"loss": pixel + self.config.perceptual_weight * perceptual, "pixel": pixel, "perceptual": perceptual}
+
+    def mirror(self, scenes: Tensor) -> Tensor:
+        return mirror_frames(scenes, self.cameras)
+
+    @full_precision()
+    def scores(self, scenes: Tensor, truth: Tensor) -> dict[str, Tensor]:
+        return image_scores(scenes, truth)
+
+    def rgb(self, scenes: Tensor) -> np.ndarray:
+        return torch.cat(scenes.unbind(2), 3).cpu().numpy()
+
+
+class BevTokenizer(SceneTokenizer):
+    config: BevConfig
+    reads, depth = "bev", len(Cell)
+
+    def __init__(self, config: BevConfig, horizon_s: float) -> None:
+        super().__init__(config, 1, horizon_s)
+
+    def reading(self, dt: float, past: int, future: int) -> WindowSpec:
+        bev, (before, after) = (
+            BevSpec(self.config.size, self.config.cell_m, self.config.behind_m),
+            _times(dt, past, future),
+        )
+        return WindowSpec(dt, future, dt, past, bev=bev, bev_times=before, future_bev_times=after)
+
+    def _inputs(self, scenes: Tensor) -> Tensor:
+        return (scenes.flatten(0, 1)[..., None] == torch.arange(len(Cell), device=scenes.device)).float().movedim(3, 1)
+
+    def _scenes(self, outputs: Tensor) -> Tensor:
+        return outputs.max(1).indices.byte()
+
+    def _errors(self, outputs: Tensor, scenes: Tensor) -> dict[str, Tensor]:
+        cells = scenes.flatten(0, 1).long()
+        errors = F.cross_entropy(outputs, cells, reduction="none")
+        return {"loss": (errors * torch.where(cells >= Cell.STOP_LINE, self.config.rare_weight, 1.0)).mean()}
+
+    def mirror(self, scenes: Tensor) -> Tensor:
+        return scenes.flip(-1)
+
+    def scores(self, scenes: Tensor, truth: Tensor) -> dict[str, Tensor]:
+        return bev_scores(scenes, truth)
+
+    def rgb(self, scenes: Tensor) -> np.ndarray:
+        return COLORS[scenes.cpu().numpy()]

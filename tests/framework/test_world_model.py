@@ -1,0 +1,260 @@
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from builders import noisy_clip, random_model, wandering
+from tokendrive.config import Sampling
+from tokendrive.experiment import load_experiment
+from tokendrive.imagine import imagine, manoeuvre
+from tokendrive.models.dap.post_tuning import PostTuningConfig, post_tune
+from tokendrive.models.dap.rewards import rewards
+from tokendrive.models.dap.sac_bc import SacBcConfig, sac_losses
+from tokendrive.policy import Policy
+from tokendrive.policy.policy import to_device
+from tokendrive.train.stages import build_model
+from tokendrive_data.batches import collate
+from tokendrive_data.bev import Surroundings
+from tokendrive_data.clip import Agents, RoadMap
+from tokendrive_data.errors import UserError
+from tokendrive_data.geometry import box_corners, to_world
+from tokendrive_data.window import WindowSpec, cut_window
+
+CPU = torch.device("cpu")
+KINDS = ["drivinggpt/smoke", "dap/smoke", "drivinggpt/long_memory", "dap/long_memory"]
+
+
+def street(seed):
+    """A drive with frames, a road along it, and a car that weaves ahead."""
+    clip = noisy_clip(seed, 14.0)
+    ahead = to_world(clip.poses, np.stack([12 + 0 * clip.times, 4 * np.sin(clip.times), clip.times], 1))
+    count = len(clip.times)
+    agents = Agents(clip.times, np.zeros(count, int), ahead, np.full((count, 3), 4.0), np.zeros(count, int))
+    road = RoadMap(drivable=list(box_corners(clip.poses[::20], 9.0, 7.0)), centerlines=[clip.poses[::10, :2].copy()])
+    return replace(clip, agents=agents, map=road)
+
+
+def tiny(experiment, *overrides):
+    small = ["model.steps=4", "model.backbone.layers=2", "model.backbone.width=32", *overrides]
+    model = random_model(*small, experiment=experiment)
+    model.actions.fit(torch.tensor(np.stack([wandering(seed)[1][::10] for seed in range(8)])).float())
+    return model
+
+
+def batch_of(model, *times):
+    return collate([cut_window(street(0), time, model.spec) for time in times])
+
+
+@pytest.mark.parametrize("experiment", KINDS)
+def test_no_prompt_token_and_no_plan_depends_on_the_future(experiment):
+    model, clip, other = tiny(experiment), street(0), street(1)
+
+    def look():
+        window = cut_window(clip, 6.02, model.spec)
+        lesson = model.imitate(collate([window]))
+        return lesson.tokens.flatten(), lesson.prefix.tokens, Policy(model, CPU).plan(window, samples=2)
+
+    tokens, prefix, plan = look()
+    later = clip.times > 6.02
+    clip.poses[later], clip.agents.poses[later] = other.poses[later], other.agents.poses[later]
+    clip.cameras["front"].frames[25:] = other.cameras["front"].frames[25:]
+    new_tokens, new_prefix, new_plan = look()
+    assert torch.equal(tokens[: model.given], new_tokens[: model.given]) and torch.equal(prefix, new_prefix)
+    assert (tokens != new_tokens)[model.given : model.config.history * model.per_frame].any()
+    assert np.array_equal(plan.poses, new_plan.poses) and np.array_equal(plan.samples, new_plan.samples)
+
+
+@pytest.mark.parametrize("command", ["true", "false"])
+@pytest.mark.parametrize("experiment", KINDS[:2])
+def test_no_training_position_sees_its_own_target(experiment, command):
+    model = tiny(experiment, "model.steps=2", f"model.command={command}", "model.ego_state=false")
+    lesson, layout = model.imitate(batch_of(model, 5)), model.backbone.layout
+    changed = lesson.tokens.flatten().clamp(min=0).repeat(layout.length + 1, 1)
+    changed.diagonal().sub_(1).abs_()  # row k has another token k, and the last row has none changed
+    prefix = lesson.prefix and replace(lesson.prefix, tokens=lesson.prefix.tokens.expand(len(changed), -1, -1))
+    for name, states in model.hidden(prefix, changed).items():
+        moved = (states[:-1] - states[-1]).abs().amax(-1) > 1e-5
+        targets = np.array(layout.places(name)[-states.shape[1] :])
+        first = targets - targets % model.per_frame if name in model.backbone.queries else targets
+        assert np.array_equal(moved, np.arange(layout.length)[:, None] < first)
+
+
+@pytest.mark.parametrize("experiment", KINDS[1:])
+def test_a_prefix_that_has_seen_the_history_makes_only_the_future_a_target(experiment):
+    model = tiny(experiment)
+    batch, seen = batch_of(model, 5), {}
+    scored = model.backbone.cross_entropy
+    model.backbone.cross_entropy = lambda states, tokens: scored(seen.update(states) or states, tokens)
+    model.loss(batch)
+    firsts = [model.backbone.layout.places(name)[-states.shape[1]] for name, states in seen.items()]
+    assert min(firsts) == model.given
+
+
+@pytest.mark.parametrize("experiment", KINDS[:2])
+def test_changing_an_action_changes_the_next_forecast_scene_and_none_before(experiment):
+    model = tiny(experiment)
+    batch = batch_of(model, 5)
+    swerve = batch["future"].clone()
+    swerve[:, 2:] += torch.tensor([-1.0, 0.3, 0.2])
+    (first, _), (second, _) = (model.imagine(batch, 3, path[:, :3]) for path in (batch["future"], swerve))
+    assert (first != second).any(2).tolist() == [[False, False, True]]
+
+
+@pytest.mark.parametrize("forced", [False, True])
+@pytest.mark.parametrize("experiment", KINDS[:3])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_a_long_rollout_equals_a_naive_sliding_window(device, experiment, forced):
+    model = tiny(experiment).to(device)
+    batch, backbone = to_device(batch_of(model, 5), device), model.backbone
+    count, history, steps, layout = model.scene_tokens, 2, 9, backbone.layout
+    path = torch.tensor(manoeuvre("left", 8, steps, 0.5), device=device).float()[None]
+    past, recalled = model.track(batch["past"]), model.context.recall(batch)[0]
+    commanded = model.actions.encode(torch.cat([past[:, -2:], path], 1))[0]
+    flat = model.imitate(batch).tokens.flatten()[: model.given].tolist()
+
+    def driven():
+        frames = torch.tensor(flat[: len(flat) // model.per_frame * model.per_frame], device=device)
+        actions = frames.view(1, -1, model.per_frame)[:, history - 1 :, count:]
+        return torch.cat([past, model.actions.decode(actions, past)], 1) if actions.numel() else past
+
+    while len(flat) < model.given + steps * model.per_frame:
+        step, offset = divmod(len(flat) - model.given, model.per_frame)
+        if forced and offset < commanded.shape[1]:
+            flat.append(commanded[step, offset].item())
+            continue
+        start = step // model.config.steps * model.config.steps
+        window = flat[start * model.per_frame :]
+        prefix = model.context(recalled, batch["command"], driven()[:, start : start + history + 1])
+        states = model.hidden(prefix, torch.tensor([window + [0] * (layout.length - len(window))], device=device))
+        name = layout.slot_at[len(window)].name
+        flat.append(backbone.logits(states[name][0, layout.places(name).index(len(window))], name).argmax().item())
+    scenes, poses = model.imagine(batch, steps, path if forced else None)
+    assert scenes[0].tolist() == [
+        flat[at : at + count] for at in range(history * model.per_frame, len(flat), model.per_frame)
+    ]
+    torch.testing.assert_close(poses, driven()[:, history + 1 :])
+
+
+@pytest.mark.parametrize("experiment", [*KINDS, "drivinggpt/ego_only", "dap/ego_only"])
+def test_every_parameter_learns_and_a_loss_is_the_mean_of_its_windows(experiment):
+    model = tiny(experiment, "model.mirror=true", "model.scheduled_sampling=1", "model.token_dropout=0.2").train()
+    model.progress, batch = 0.5, batch_of(model, 5, 6, 7, 8)
+    loss = model.loss(batch)["loss"]
+    loss.backward()
+    assert all(p.grad is not None and p.grad.any() for p in model.parameters() if p.requires_grad)
+    alone = [model.loss({name: x[k : k + 1] for name, x in batch.items()})["loss"].item() for k in range(4)]
+    assert loss.item() == pytest.approx(np.mean(alone), rel=1e-5)
+
+
+def test_scheduled_sampling_changes_inputs_as_training_goes_on_and_never_targets():
+    model = tiny("dap/smoke", "model.scheduled_sampling=1")
+    batch = batch_of(model, 5)
+    plain, at_first = model.imitate(batch), model.train().imitate(batch)
+    model.progress = 1.0
+    at_last = model.imitate(batch)
+    assert at_first.terms["loss"] == plain.terms["loss"] != at_last.terms["loss"]
+    assert torch.equal(at_last.tokens, plain.tokens)
+
+
+def test_a_mirrored_window_is_the_window_of_the_mirrored_drive():
+    model, clip = tiny("dap/smoke", "model.mirror=true"), street(0)
+    clip.commands, other = np.zeros(len(clip.times)), copy.deepcopy(clip)
+    other.commands = np.full(len(clip.times), 2)
+    for points in (other.poses, other.agents.poses, *other.map.drivable, *other.map.centerlines):
+        points[:, 1:] *= -1
+    batch, expected = (collate([cut_window(one, time, model.spec) for time in range(3, 11)]) for one in (clip, other))
+    mirrored = model._mirror_half(batch)
+    flipped = mirrored["command"] == 2
+    assert 0 < flipped.sum() < 8
+    for name in ("past", "future", "bev", "future_bev"):
+        assert torch.equal(mirrored[name][~flipped], batch[name][~flipped])
+        assert ((mirrored[name] - expected[name])[flipped].float().abs() > 1e-4).float().mean() < 0.02
+
+
+@pytest.mark.parametrize("experiment", KINDS)
+def test_a_stream_plans_as_a_window_does(experiment):
+    policy, clip = Policy(tiny(experiment), CPU), street(0)
+    stream, around = policy.stream(), Surroundings(clip.map, clip.agents)
+    for tick in range(25):
+        seen = (tick / 4, {"front": clip.cameras["front"].frames[tick]}, clip.poses[5 * tick])
+        plan = stream.tick(*seen, around=around) if tick > 21 else stream.observe(*seen, around)
+    np.testing.assert_allclose(plan.poses, policy.plan(cut_window(clip, 6, policy.spec)).poses, atol=1e-4)
+
+
+def test_dap_refuses_a_window_or_a_tick_without_surroundings():
+    policy = Policy(tiny("dap/smoke"), CPU)
+    with pytest.raises(UserError, match=r"window\.bev"):
+        policy.plan(replace(cut_window(street(0), 6, policy.spec), bev=None))
+    with pytest.raises(UserError, match="Surroundings"):
+        policy.stream().tick(0, {}, np.zeros(3))
+
+
+def test_manoeuvres_do_what_they_say_and_imagine_drives_them():
+    ends = {name: manoeuvre(name, 6, 16, 0.5)[-2:] for name in ("stop", "straight", "left", "right")}
+    np.testing.assert_allclose(ends["stop"], [[6, 0, 0]] * 2)
+    np.testing.assert_allclose(ends["straight"][1], [48, 0, 0])
+    np.testing.assert_allclose(ends["left"], ends["right"] * [1, -1, -1])
+    assert ends["left"][1, 2] == pytest.approx(np.pi / 2)
+    policy = Policy(tiny("drivinggpt/smoke"), CPU)
+    window = cut_window(street(0), 5, policy.spec)
+    imagined = imagine(policy, window, 6, "logged")
+    assert imagined.scenes.shape == (6, 1, 32, 64, 3)
+    np.testing.assert_allclose(imagined.poses[:4], window.future, atol=0.3)
+    with pytest.raises(UserError, match="more than was logged"):
+        imagine(policy, window, 60, "logged")
+
+
+def test_the_paper_presets_have_the_papers_sizes():
+    def built(name):
+        config = load_experiment(name)
+        with torch.device("meta"):
+            model = build_model(config, ("front",))
+        return model, sum(p.numel() for p in model.parameters() if p.requires_grad) / 1e6
+
+    model, millions = built("drivinggpt/paper")
+    assert (model.backbone.layout.vocabulary_size, model.backbone.layout.length) == (16768, 6948)
+    assert millions == pytest.approx(110.7, abs=0.1)
+    assert 120 < built("dap/paper")[1] < 160
+
+
+def test_sac_losses_match_a_hand_worked_episode():
+    config = SacBcConfig(discount=0.5, entropy_weight=0.1)
+    log_policy = torch.tensor([[[0.5, 0.5], [0.25, 0.75]]]).log()
+    q = torch.tensor([[[[1.0, 2], [3, 4]]], [[[2.0, 0], [3, 8]]]])
+    actor, critic = sac_losses(log_policy, q, 2 * q, torch.tensor([[1, 0]]), torch.tensor([[-1.0, -2]]), config)
+    first, second = 0.1 * 0.6931, 0.1 * 0.5623  # the entropy bonuses
+    assert actor.item() == pytest.approx(-(0.5 + first + 3.75 + second) / 2, abs=1e-4)
+    target = -1 + 0.5 * (7.5 + second)
+    assert critic.item() == pytest.approx(((2 - target) ** 2 + target**2 + 2 * 5**2) / 2, abs=1e-3)
+
+
+def test_each_reward_falls_for_its_own_fault():
+    clip, times = street(0), np.arange(1, 9) / 2
+    clip.poses[:] = clip.times[:, None] * [5, 0, 0]
+    clip.agents.poses[:], clip.map.centerlines = [52, 0, 0], [np.array([[0.0, 0], [99, 0]])]
+    steady = times[:, None] * [5, 0, 0]
+    paths = [steady, steady + np.array([0, -1.25, 0]), np.minimum(steady, [2.5, 0, 0]), steady * 1.15]
+    found = rewards(cut_window(clip, 5, WindowSpec()), np.array(paths), np.array([[-2.5, 0, 0], [0, 0, 0]]), 0.5)
+    assert found["clearance"][:, -1] == pytest.approx([-0.049, -0.049, 0, -1], abs=1e-3)
+    assert found["lane"][:, -1] == pytest.approx([0, -0.5, 0, 0])
+    assert not found["comfort"][0].any() and found["comfort"][2].min() < -0.5
+
+
+def test_post_tuning_smooths_keeps_to_the_lane_and_leaves_good_plans_alone():
+    steady = torch.arange(-2.0, 9)[:, None] * torch.tensor([2.5, 0, 0])
+    along = torch.arange(-10.0, 40, 2)[:, None] * torch.tensor([1, 0, 0])
+    lanes = torch.cat([along, along + torch.tensor([0, 2, torch.pi]), along * torch.nan])[None]
+    drifting, rough = steady[3:].clone(), steady[3:].clone()
+    drifting[:, 1], rough[::2, 0] = torch.linspace(0.2, 1.6, 8), rough[::2, 0] + 0.5
+    plans = torch.stack([steady[3:], drifting, rough, 0 * rough])[None]
+    tuned = post_tune(plans, steady[None, :3], lanes, 0.5, PostTuningConfig())[0]
+    torch.testing.assert_close(tuned[0], steady[3:])
+    assert tuned[1, -1, 1].item() == pytest.approx(0.3, abs=0.02)  # not into the nearer, oncoming lane
+    assert tuned[2].diff(3, 0).norm() < 0.2 * rough.diff(3, 0).norm()
+    assert not tuned[3].any()
+    model = tiny("dap/smoke")
+    on, off = (model.plan(batch_of(model, 5), Sampling(0, post_tuning=flag))["poses"] for flag in (True, False))
+    assert not torch.equal(on, off)

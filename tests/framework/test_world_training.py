@@ -1,0 +1,185 @@
+import json
+import shutil
+
+import av
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from builders import noisy_clip, write
+from commands import invoke, invoke_json
+from tokendrive import Policy
+from tokendrive.config import Hardware
+from tokendrive.experiment import load_experiment
+from tokendrive.nn.moe import MoE
+from tokendrive.ranks import Ranks, on_ranks
+from tokendrive.train.stages import train
+from tokendrive.train.tokens import write_tokens
+from tokendrive_data.errors import UserError
+from tokendrive_data.tokens import _open
+from tokendrive_data.windows import Catalog
+
+QUICK = [
+    *("wandb.mode=disabled", "trainer.precision=32-true", "trainer.accelerator=cpu", "sampling.samples=0"),
+    *(f"{stage}.{key}" for stage in ("tokenizer", "trainer", "finetune") for key in ("max_steps=3", "val_windows=2")),
+]
+
+
+def arguments(kind, data, run, *more):
+    return [f"{kind}/smoke", f"data.path={data}", f"run.dir={run}", *QUICK, *more]
+
+
+def weights(run):
+    return load_file(run / "policy" / "model.safetensors")
+
+
+def logged(run, stage):
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return {name: value for row in rows if row["stage"] == stage for name, value in row.items()}
+
+
+@pytest.fixture(scope="module")
+def runs(world, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("world_models")
+    for kind in ("drivinggpt", "dap"):
+        invoke("train", *arguments(kind, world, folder / kind, "model.mirror=true"))
+    return folder
+
+
+def test_each_stage_logs_its_own_figures_and_pictures(runs):
+    assert {"val/psnr", "val/ssim", "codes/scene_used"} <= set(logged(runs / "drivinggpt", "tokenizer"))
+    assert {"val/iou_road", "val/iou_vehicle"} <= set(logged(runs / "dap", "tokenizer"))
+    assert {"train/balance", "codes/experts_0_perplexity", "val/ade"} <= set(logged(runs / "dap", "planner"))
+    assert {"train/critic", "train/reward_lane", "val/ade"} <= set(logged(runs / "dap", "finetune"))
+    for name in ("tokenizer/reconstructions", "planner/imagined"):
+        assert (runs / "drivinggpt" / "pictures" / f"{name}-0000003.png").exists()
+
+
+@pytest.mark.parametrize("kind", ["drivinggpt", "dap"])
+def test_token_shards_equal_encoding_afresh_and_belong_to_one_tokenizer(runs, kind, tmp_path, monkeypatch):
+    run = shutil.copytree(runs / kind, tmp_path / "run")
+    config, model = load_experiment(run / "config.yaml", [f"run.dir={run}"]), Policy.load(run, "cpu", "32-true").model
+    catalog, tokenizer, ranks = Catalog(config.data), model.tokenizer, Ranks(config.trainer, 0, torch.device("cpu"))
+    plain = catalog.windows(model.spec, "train", "marks")
+    lost, kept, *_ = sorted(run.glob("tokens-*/train*.safetensors"))
+    before = lost.read_bytes(), kept.stat().st_mtime_ns
+    lost.unlink()
+    catalog.tokens = write_tokens(model, catalog, config, ranks)
+    assert (lost.read_bytes()[-999:], kept.stat().st_mtime_ns) == (before[0][-999:], before[1])
+
+    windows = [plain[number] for number in range(len(plain))]
+    monkeypatch.setattr("tokendrive_data.window.decode_jpeg", None)
+    monkeypatch.setattr("tokendrive_data.window.Surroundings", None)
+    cached = catalog.windows(model.spec, "train", "marks")
+    for number, window in enumerate(windows):
+        for when in ("", "future_"):
+            scenes = torch.from_numpy(getattr(window, when + tokenizer.reads))[None]
+            fresh = tokenizer.encode(torch.cat([scenes, tokenizer.mirror(scenes)])).transpose(0, 1)
+            assert (fresh.numpy() == getattr(cached[number], f"{when}tokens")).mean() > 0.99  # but for exact ties
+    monkeypatch.undo()
+
+    tokenizer.quantizer.codebook = -tokenizer.quantizer.codebook
+    catalog.tokens = write_tokens(model, catalog, config, ranks)
+    assert catalog.tokens.folder != lost.parent
+    shutil.copy(lost, catalog.tokens.folder)
+    _open.cache_clear()
+    with pytest.raises(UserError, match="another tokenizer"):
+        catalog.windows(model.spec, "train", "marks")[0]
+
+
+def test_a_finished_run_stays_as_it_is_and_a_longer_planner_is_fine_tuned_again(runs, world, tmp_path):
+    run = shutil.copytree(runs / "dap", tmp_path / "run")
+    invoke("train", *arguments("dap", world, run, "model.mirror=true"))
+    torch.testing.assert_close(weights(run), weights(runs / "dap"), atol=0, rtol=0)
+    invoke("train", *arguments("dap", world, run, "model.mirror=true", "trainer.max_steps=4"))
+    assert len(list(run.glob("checkpoints/finetune-*/latest.ckpt"))) == 2
+    invoke("export", run, tmp_path / "before", "--checkpoint", "latest")
+    assert not torch.equal(
+        load_file(tmp_path / "before/model.safetensors")["backbone.head"], weights(run)["backbone.head"]
+    )
+
+
+def train_on_two_ranks(ranks, name, overrides):
+    """Rank 1 never uses the last expert. Returns each rank's weights."""
+    from tokendrive.train import stages
+
+    built, build, forward = [], stages.build_model, MoE.forward
+
+    def starved(moe, x):
+        output = forward(moe, torch.cat([100 + 0 * x[..., :1], x[..., 1:]], -1) if ranks.rank else x)
+        assert not (ranks.rank and moe.routing[1][:, -1].any())
+        return output
+
+    def remembered(*args):
+        built.append(build(*args))
+        built[0].backbone.transformer.blocks[0].ffn.router.data[0, -1] = -1
+        return built[0]
+
+    stages.build_model, MoE.forward = remembered, starved
+    train(load_experiment(name, overrides))
+    return ranks.gather({name: x.tolist() for name, x in built[0].state_dict().items()})
+
+
+def test_two_ranks_share_one_codebook_and_an_expert_with_no_tokens_hangs_neither(world, tmp_path):
+    name, *overrides = arguments("dap", world, tmp_path / "run", "trainer.devices=2", "finetune.micro_batch=2")
+    first, second = on_ranks(Hardware("cpu", devices=2), train_on_two_ranks, name, overrides)
+    assert "tokenizer.quantizer._codebook.embed" in first and first == second
+    assert logged(tmp_path / "run", "finetune")["step"] == 3
+
+
+def test_eval_scores_imagined_futures_beside_the_repeated_scene(runs, tmp_path):
+    from safetensors.torch import save_file
+
+    from tokendrive.nn.dinov2 import Dinov2
+
+    save_file(Dinov2("dinov2-small").state_dict(), tmp_path / "model.safetensors")
+    few = ["max_windows=4", "imagined.windows=2", "sampling.samples=0", f"imagined.dinov2={tmp_path}"]
+    images, bev = (invoke_json("eval", runs / kind, *few, f"out={tmp_path / kind}") for kind in ("drivinggpt", "dap"))
+    for name in ("psnr", "ssim", "dinov2_frechet"):
+        assert 0 < images["counts"][name] == images["counts"][f"{name}_repeat"] <= 2
+    assert images["metrics"]["psnr"] < images["metrics"]["psnr_repeat"]  # after three steps of training
+    assert bev["metrics"]["bev_iou"] < bev["metrics"]["bev_iou_repeat"]
+    assert "privileged" in bev["caveats"][0] and not images["caveats"]
+
+
+@pytest.mark.parametrize(("kind", "actions"), [("drivinggpt", "left"), ("dap", "own")])
+def test_imagine_writes_a_video_past_the_context_and_overwrites_nothing(runs, kind, actions, tmp_path):
+    command = ["imagine", runs / kind, "--out", tmp_path / "future.mp4", f"actions={actions}", "seconds=5"]
+    result = invoke_json(*command)
+    with av.open(result["out"]) as video:
+        assert len(list(video.decode(video=0))) == 2 + len(result["poses"]) == 12
+    with pytest.raises(UserError, match="exists"):
+        invoke(*command)
+    named = invoke_json(*command[:3], tmp_path / "named.mp4", *command[4:], f"window={result['window']}")
+    assert named["poses"] == result["poses"]
+
+
+def test_mistakes_are_named(trained, tmp_path):
+    with pytest.raises(UserError, match="no world model"):
+        invoke("imagine", trained, "--out", tmp_path / "a.mp4")
+    with pytest.raises(UserError, match="no map and agents"):
+        invoke("train", *arguments("dap", write(tmp_path / "data", [noisy_clip(0, 6)]), tmp_path / "run"))
+    with pytest.raises(UserError, match=r"stages=\[planner\]"):
+        load_experiment("dap/small", ["model.scenes=false"])
+    with pytest.raises(UserError, match=r"multiple of model\.memory\.frame_dt"):
+        load_experiment("dap/long_memory", ["model.dt=0.4"])
+
+
+@pytest.mark.parametrize(("kind", "source"), [("drivinggpt", "kitti"), ("dap", "av2")])
+def test_it_trains_on_real_data(samples, kind, source, tmp_path):
+    folder = samples / source / "motion-forecasting" if source == "av2" else samples / source
+    invoke("data", "import", source, folder, tmp_path / "data", "workers=1")
+    more = ["data.split=all", "data.cameras=1", "data.stride_s=2", "trainer.max_steps=12", "trainer.log_every=4"]
+    invoke("train", *arguments(kind, tmp_path / "data", tmp_path / "run", *more))
+    rows = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    first, _, last = (row["train/loss"] for row in rows if row["stage"] == "planner")
+    assert last < 0.9 * first
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["drivinggpt", "dap"])
+def test_every_stage_runs_on_a_gpu_in_bf16(world, kind, tmp_path):
+    invoke(
+        "train", *arguments(kind, world, tmp_path / "run", "trainer.accelerator=cuda", "trainer.precision=bf16-mixed")
+    )
+    assert invoke_json("eval", tmp_path / "run", "imagined.dinov2=")["metrics"]["ade"] < 50
