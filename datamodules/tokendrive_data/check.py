@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 import simplejpeg
@@ -39,8 +40,8 @@ class Findings:
     problems: list[str] = field(default_factory=list)
 
 
-def check_dataset(path: str) -> Findings:
-    store = open_store(path)
+def check_dataset(path: str | Path) -> Findings:
+    store = open_store(str(path))
     manifest = read_manifest(store)
     shards = manifest["shards"]
     dataset = Dataset(store, manifest)
