@@ -16,6 +16,7 @@ import numpy as np
 from PIL import Image
 
 from tokendrive.config import Experiment, Wandb, require
+from tokendrive.interrupt import Interrupted
 from tokendrive_data.errors import UserError
 from tokendrive_data.files import atomic_write, write_bytes
 from tokendrive_data.progress import say
@@ -132,9 +133,18 @@ class RunLog:
             yield
         except Exception as error:
             self._mirrored = False
-            say(f"W&B failed ({error!r}). Training goes on, and metrics.jsonl has every figure.")
+            say(f"W&B failed ({error!r}). That stops nothing, and metrics.jsonl has every figure.")
 
-    def close(self, succeeded: bool) -> None:
-        if self._run:
+    def close(self, failure: type[BaseException] | None = None) -> None:
+        if not self._run:
+            return
+        import wandb
+
+        if self._mirrored:
             with self._guard():
-                self._run.finish(exit_code=0 if succeeded else 1)
+                if failure is Interrupted:
+                    self._run.mark_preempting()
+                self._run.finish(exit_code=1 if failure else 0)
+        if not self._mirrored:  # Slurm's SIGTERM ends W&B's service, whose exit hook would then print a traceback
+            with suppress(Exception):
+                wandb.teardown(1)

@@ -1,0 +1,123 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from commands import invoke, invoke_json
+from jobs import assert_same_weights, settings
+from tokendrive.experiment import load_experiment
+from tokendrive.launch.sweep import plan_sweep
+from tokendrive.launch.sweep_file import read_sweep
+from tokendrive_data.errors import UserError
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def written(text, base="compact_va/smoke"):
+    Path("mine.yaml").write_text(f"base: {base}\n{text}")
+    return "mine.yaml"
+
+
+def test_the_ablation_has_six_variants_and_three_seeds_for_three():
+    cells = {cell.settings["model.variant"]: cell.seeds for cell in read_sweep("compact_va_ablation").cells}
+    repeated, once = ("short", "compressed", "discrete"), ("sparse", "dense", "continuous")
+    assert cells == {name: [0, 1, 2] for name in repeated} | {name: [0] for name in once}
+
+
+@pytest.mark.parametrize(("name", "runs"), [("smoke", 2), ("compact_va_ablation", 12)])
+def test_the_shipped_sweeps_pass_their_checks_as_an_array(world, name, runs):
+    script = invoke("sweep", name, "--cluster", "slurm", "--dry-run", f"data.path={world}", "cluster.parallel=4")
+    assert f"#SBATCH --array=0-{runs - 1}%4\n" in script
+    assert not list(Path().iterdir())
+
+
+def test_random_draws_follow_their_laws_and_stay_when_more_are_added():
+    laws = "random: {a.lr: {log_uniform: [1e-5, 1e-1]}, b: {uniform: [2, 4]}, c: {int: [1, 3]}, d: [x, y]}"
+    many = [cell.settings for cell in read_sweep(written(laws), ["samples=400"]).cells]
+    quartiles = [np.percentile([float(draw[key]) for draw in many], [25, 50, 75]) for key in ("a.lr", "b")]
+    assert np.log10(quartiles[0]) == pytest.approx([-4, -3, -2], abs=0.3)
+    assert quartiles[1] == pytest.approx([2.5, 3, 3.5], abs=0.15)
+    assert {draw["c"] + draw["d"] for draw in many} == {"1x", "1y", "2x", "2y", "3x", "3y"}
+    assert [cell.settings for cell in read_sweep("mine.yaml", ["samples=5"]).cells] == many[:5]
+    assert read_sweep("mine.yaml", ["random_seed=1"]).cells[0].settings != many[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("grid: {model.variant: [short, shrot]}", "in the cell model.variant=shrot"),
+        ("grid: {data.history_s: [1, 900]}", "in the cell data.history_s=900.*no usable window"),
+        ("grid: {trainer.lr: [0.01, 1e-2]}", "same as another cell"),
+        ("grid: {trainer.lr: 0.01}", "must be a list"),
+        ("grid: {seed: [0, 1]}", "`seeds`"),
+        ("grid: {trainer.precision: [auto]}", "the command line cannot set it"),
+        ("gird: {trainer.lr: [0.01]}", "no setting gird"),
+        ("random: {trainer.lr: {log_uniform: [0, 1]}}", "above 0"),
+        ("eval: {max_window: 4}", "no setting max_window"),
+        ("eval: {data.split: test}", "no usable window in split test"),
+        ("metrics: [adee]", "no metric adee"),
+        ("seeds: [1, 1]", "different numbers"),
+        ("grid: {" + ", ".join(f"k{k}: [0, 1]" for k in range(60)) + "}", "from 1 to 1000 runs"),
+    ],
+)
+def test_one_bad_cell_stops_the_sweep_before_any_starts(world, text, message):
+    with pytest.raises(UserError, match=message):
+        invoke("sweep", written(text), *settings(world, "sweep"))
+    assert not Path("sweep").exists()
+
+
+def test_a_folder_of_other_files_is_not_taken_for_a_sweep(world):
+    with pytest.raises(UserError, match="is not a sweep"):
+        invoke("sweep", written(""), *settings(world, "."))
+
+
+def test_a_changed_sweep_keeps_the_runs_that_are_the_same_and_no_other(world):
+    def runs(text, *more):
+        cells = plan_sweep(written(text), overrides=settings(world, "sweep", *more)).plan["cells"]
+        return [Path("sweep", run["name"], run["out"]) for cell in cells for run in cell["runs"]]
+
+    short, dense = runs("grid: {model.variant: [short, dense]}")
+    short.mkdir(parents=True)
+    Path("sweep/launch").mkdir()
+    grid = "grid: {model.variant: [short]}"
+    wider = runs("grid: {trainer.lr: [1e-3, 2e-3], model.variant: [short]}\nseeds: [1, 0]")
+    assert [path == short for path in wider] == [False, False, False, True]
+    assert runs(grid, "trainer.devices=2", "trainer.log_every=1", "wandb.project=x") == [short]
+    for change in ("trainer.max_steps=11", "tokenizer.lr=1", "data.stride_s=1"):
+        assert runs(grid, change)[0].parents[1] not in (short.parents[1], dense.parents[1])
+    for change in ("eval.max_windows=3", "sampling.samples=2"):  # the same weights, scored anew
+        (rescored,) = runs(grid, change)
+        assert rescored != short and rescored.parent == short.parent
+
+
+def test_a_sweep_survives_a_failed_cell_shares_stages_and_skips_what_finished(world, trained, own_model, monkeypatch):
+    monkeypatch.setenv("BROKEN_VARIANT", "short")
+    cells = "cells: [{model.variant: short}, {model.variant: discrete, seeds: [0, 1]}]\neval: {max_windows: 8}"
+    sweep = ["sweep", written(cells, own_model), *settings(world, "sweep", "cluster.parallel=2")]
+    with pytest.raises(UserError, match="1 of 3 runs failed"):
+        invoke(*sweep)
+    failed, finished = invoke_json(*sweep, "--status")["cells"]
+    assert (failed["finished"], failed["metrics"]) == (0, {})
+    assert "this variant is broken" in Path(failed["runs"][0]["log"]).read_text()
+
+    logs = "".join(path.read_text() for path in Path("sweep").glob("launch/*/*.log"))
+    assert logs.count("tokenizer: 10/10") == len(list(Path("sweep/shared").iterdir())) == 2  # one for each seed
+    folders = [Path(run["dir"]) for run in finished["runs"]]
+    assert_same_weights(folders[0], trained)
+    assert {load_experiment(folder / "config.yaml").wandb.group for folder in folders} == {"sweep"}
+
+    summaries = [json.loads(next(folder.glob("eval/*/summary.json")).read_text()) for folder in folders]
+    assert [summary["about"]["split"] for summary in summaries] == ["val", "val"]
+    ade = [summary["metrics"]["ade"] for summary in summaries]
+    assert finished["metrics"]["ade"] == pytest.approx({"mean": np.mean(ade), "std": np.std(ade, ddof=1), "seeds": 2})
+    assert f"{np.mean(ade):.3f} ± {np.std(ade, ddof=1):.3f}" in invoke(*sweep, "--status")
+    rows = list(csv.DictReader(Path("sweep/results.csv").read_text().splitlines()))
+    assert float(rows[1]["ade_mean"]) == pytest.approx(np.mean(ade))
+
+    script = invoke(*sweep, "--dry-run")
+    assert "variant-short" in script and "variant-discrete" not in script
