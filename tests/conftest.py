@@ -33,3 +33,11 @@ def trained(world, tmp_path_factory):
     run = tmp_path_factory.mktemp("trained") / "run"
     invoke("train", "compact_va/smoke", f"data.path={world}", f"run.dir={run}", "trainer.precision=32-true")
     return run
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

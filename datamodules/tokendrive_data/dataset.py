@@ -54,6 +54,9 @@ class Dataset:
         self._digests = [shard["digest"] for shard in shards]
         self.digest = hashlib.sha256("".join(self._digests).encode()).hexdigest()[:16]
         self.shard_of = np.repeat(np.arange(len(shards)), [len(shard["clips"]) for shard in shards])
+        first: dict[object, int] = {}  # twins share the number of the first of them
+        clips = enumerate(clip for shard in shards for clip in shard["clips"])
+        self.pair_of = np.array([first.setdefault(c["log"], k) if "twin_poses" in c["has"] else k for k, c in clips])
         self._rows = np.array([clip["row"] for shard in shards for clip in shard["clips"]])
 
     @classmethod

@@ -27,7 +27,7 @@ class ClipEntry(TypedDict):
     poses: Spans  # the stretches without a gap
     cameras: dict[str, Spans]
     stops: list[tuple[float, float, float | None]]
-    has: list[str]  # of agents, map and commands
+    has: list[str]  # of agents, map, commands and twin_poses
 
 
 class ShardEntry(TypedDict):
@@ -64,5 +64,5 @@ def describe(clip: Clip, row: int = 0) -> ClipEntry:
         "poses": spans(clip.times),
         "cameras": {name: spans(camera.times) for name, camera in clip.cameras.items()},
         "stops": find_stops(clip.times, clip.poses),
-        "has": [name for name in ("agents", "map", "commands") if getattr(clip, name) is not None],
+        "has": [name for name in ("agents", "map", "commands", "twin_poses") if getattr(clip, name) is not None],
     }

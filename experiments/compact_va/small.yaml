@@ -4,9 +4,9 @@ model:
   command: true
   encoder: {kind: conv, size: [64, 32], merge: 1, channels: 16}
   memory: {frame_dt: 0.25, steps: [4, 5, 11], ratios: [1, 4, 8], layers: 1}
-  intent: {control_bins: 256}
+  intent: {control_bins: 256, distance_weight: 1}
   backbone: {layers: 2, width: 64, heads: 4, ffn_width: 128}
   tokenizer: {levels: [7, 5], width: 64}
 stages: [tokenizer, planner]
 tokenizer: {max_steps: 800, batch_size: 32, lr: 5e-3, weight_decay: 0, log_every: 50, val_windows: 512}
-trainer: {max_steps: 1500, batch_size: 16, lr: 2e-3, val_every: 500, val_windows: 256}
+trainer: {max_steps: 1500, batch_size: 16, lr: 1e-3, val_every: 500, val_windows: 256}

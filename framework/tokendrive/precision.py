@@ -1,5 +1,7 @@
 """Choosing a device and a precision, and keeping chosen maths in float32."""
 
+import ctypes
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -16,10 +18,17 @@ def pick_device(accelerator: str, index: int = 0) -> torch.device:
         return torch.device("cpu")
     if index >= torch.cuda.device_count():
         raise UserError(
-            f"rank {index} of this node needs a GPU, and there are {torch.cuda.device_count()}. "
+            f"GPU {index} was asked for, and this node has {torch.cuda.device_count()}. "
             "Lower trainer.devices, or set trainer.accelerator=cpu."
         )
     return torch.device("cuda", index)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the system, and faulting it in again takes a fifth of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        for option in (-1, -3):  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, 1 << 30)
 
 
 def native_bf16(device: torch.device) -> bool:

@@ -96,18 +96,21 @@ def _assign(config: DictConfig, key: str, value: Any) -> None:
         node = node[name]
         if not isinstance(node, DictConfig):
             raise ValueError(f"{name} takes a value, not settings below it")
-    hint = str(OmegaConf.get_type(node) is not dict and _hint(node, leaf))
+    if isinstance(node[leaf], DictConfig) and OmegaConf.get_type(node[leaf]) is not dict:
+        if value not in (None, {}):
+            raise ValueError(
+                f"{leaf} is a group of settings. Set one of them, as in {key}.{next(iter(node[leaf]))}=..."
+            )
+        return
+    hint = str(OmegaConf.get_type(node).__dataclass_fields__[leaf].type)  # type: ignore[union-attr]
     if isinstance(value, str) and hint != str(str):
         if value.startswith(("[", "{")) and re.search("list|tuple|dict", hint, re.IGNORECASE):
             value = _parse(value, key)
+        elif "list[str]" in hint and not ("int" in hint and value.isdecimal()):
+            value = value.split(",")
         elif value == "null":
             value = None
     OmegaConf.update(node, leaf, _convert(value, hint), merge=False)
-
-
-def _hint(node: DictConfig, leaf: str) -> Any:
-    node[leaf]  # refuses an unknown key, and suggests the nearest
-    return OmegaConf.get_type(node).__dataclass_fields__[leaf].type  # type: ignore[union-attr]
 
 
 def _convert(value: Any, hint: str) -> Any:

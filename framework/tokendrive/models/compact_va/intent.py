@@ -1,5 +1,6 @@
 """The intent latent: a prior from the memory, a posterior from the true future, and the codebook that they share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from tokendrive.nn.transformer import Transformer, TransformerConfig, embedding,
 from tokendrive.precision import full_precision
 from tokendrive.tokenizers.controls import SPAN, control_tokens, fit_controls, standardize
 from tokendrive_data.batches import Batch
+from tokendrive_data.geometry import step_speeds
 
 LOCAL_TOKENS = 4
 CONTROL_WIDTH = 8
@@ -24,26 +26,30 @@ class IntentConfig:
     control_bins: int = 3000
     kl_weight: float = 0.05
     commit_weight: float = 0.05
-    aux_weight: float = 1.0  # of our trajectory decoder on the posterior; 0 gives the paper's loss
+    # Two losses of ours. With both at 0, the loss is the paper's.
+    aux_weight: float = 1.0  # a trajectory decoder on the posterior, which otherwise may ignore the future
+    distance_weight: float = 0.1  # a decoder of the distance driven on the prior, which teaches the memory its cues
 
     def __post_init__(self) -> None:
-        at_least(self, "model.intent", codes=1, width=1, control_bins=2, kl_weight=0, commit_weight=0, aux_weight=0)
+        at_least(self, "model.intent", codes=1, width=1, control_bins=2, kl_weight=0, commit_weight=0)
+        at_least(self, "model.intent", aux_weight=0, distance_weight=0)
 
 
 class Prior(nn.Module):
-    """p(z | memory): attention pooling, then an MLP."""
+    """p(z | memory): attention pooling, then an MLP. Each level is pooled apart, or the newest would drown the rest."""
 
-    def __init__(self, width: int, heads: int, latent: int) -> None:
+    def __init__(self, levels: Sequence[int], width: int, heads: int, latent: int) -> None:
         super().__init__()
+        self.levels = list(levels)
         self.norm = nn.LayerNorm(width)
-        self.queries = embedding(heads, width)
-        self.values = nn.Linear(heads * width, width)
+        self.queries = embedding(len(levels), heads, width)
+        self.values = nn.Linear(len(levels) * heads * width, width)
         self.mlp = mlp(width, 2 * width, 2 * latent)
 
     def forward(self, memory: Tensor) -> tuple[Tensor, Tensor]:
         """The Gaussian's parameters, and the pooled memory."""
-        memory = self.norm(memory)
-        pooled = self.values(((self.queries @ memory.mT).softmax(-1) @ memory).flatten(1))
+        levels = zip(self.queries, self.norm(memory).split(self.levels, 1), strict=True)
+        pooled = self.values(torch.cat([(queries @ x.mT).softmax(-1) @ x for queries, x in levels], 1).flatten(1))
         return self.mlp(pooled), pooled
 
 
@@ -80,23 +86,29 @@ def _gaussian(parameters: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Intent(nn.Module):
-    def __init__(self, config: IntentConfig, steps: int, dt: float, width: int, heads: int, discrete: bool) -> None:
+    def __init__(
+        self, config: IntentConfig, levels: Sequence[int], steps: int, dt: float, width: int, heads: int, discrete: bool
+    ) -> None:
+        """`levels` are the token counts of the memory's levels, oldest first."""
         super().__init__()
         self.config, self.dt = config, dt
-        self.prior = Prior(width, heads, config.width)
+        self.prior = Prior(levels, width, heads, config.width)
         self.posterior = Posterior(config, steps, width, heads, discrete)
-        self.codebook = embedding(config.codes, config.width, std=1.0)
+        self.codebook = embedding(config.codes, config.width, std=0.05)
         self.project = nn.Linear(config.width, width)
         self.decoder = mlp(config.width + 1, 2 * width, 2 * steps)
+        self.distance = mlp(config.width + 1, 2 * width, steps)
 
     def _entries(self) -> Tensor:
-        """Entries all have one length, so that none is nearest to everything."""
-        return F.normalize(self.codebook, dim=-1) * self.config.width**0.5 / 2
+        return F.rms_norm(self.codebook, (self.config.width,))
 
     @full_precision()
     def _snap(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The nearest entry with a straight-through gradient, its code, and the commitment loss."""
-        entries = self._entries()
+        """The nearest entry with a straight-through gradient, its code, and the commitment loss.
+
+        Latents and entries are scaled to one length. Otherwise that gradient pushes latents outwards without end.
+        """
+        z, entries = F.rms_norm(z, z.shape[-1:]), self._entries()
         code = (z @ entries.T).argmax(-1)
         entry = F.embedding(code, entries)
         return z + (entry - z).detach(), code, F.mse_loss(z, entry)
@@ -122,12 +134,16 @@ class Intent(nn.Module):
         q, q_code, q_commit = self._snap(q_mean + q_std * normal(batch["seed"], "posterior", config.width))
         decoded = self.decoder(torch.cat([q, speed[:, None] / 5], 1)).float()
         aux = F.smooth_l1_loss(10 * decoded, future[..., :2].flatten(1))
+        driven = self.distance(torch.cat([p_mean, speed[:, None] / 5], 1)).float()
+        distance = F.mse_loss(10 * driven, step_speeds(future, 1.0).cumsum(1))
         commit = p_commit + q_commit
+        ours = config.aux_weight * aux + config.distance_weight * distance
         return self.project(p)[:, None], {
-            "loss": config.kl_weight * kl + config.commit_weight * commit + config.aux_weight * aux,
+            "loss": config.kl_weight * kl + config.commit_weight * commit + ours,
             "kl": kl,
             "commit": commit,
             "aux": aux,
+            "distance": distance,
             "prior": F.one_hot(p_code, config.codes).sum(0),
             "posterior": F.one_hot(q_code, config.codes).sum(0),
         }

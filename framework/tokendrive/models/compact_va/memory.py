@@ -76,6 +76,9 @@ class Memory(nn.Module):
             for token in range(encoder.tokens // ratio)
         ]
         self.register_buffer("positions", torch.tensor(positions), False)
+        self.level_tokens = [
+            n * cameras * (encoder.tokens // r) for n, r in zip(config.steps, config.ratios, strict=True)
+        ][::-1]
         self.span = len(ratios) * cameras * encoder.tokens
 
     def forward(self, batch: Batch) -> Prefix:

@@ -61,7 +61,9 @@ class CompactVA(Planner):
         self.intent = None
         if config.variant in ("discrete", "continuous"):
             steps, dt = config.tokenizer.steps, config.tokenizer.dt
-            self.intent = Intent(config.intent, steps, dt, width, heads, discrete=config.variant == "discrete")
+            self.intent = Intent(
+                config.intent, self.memory.level_tokens, steps, dt, width, heads, discrete=config.variant == "discrete"
+            )
         self.backbone = TokenModel(config.backbone, Layout(self.tokenizer.slots), learned_places=True)
         self.spec = replace(
             self.tokenizer.spec,

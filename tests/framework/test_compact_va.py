@@ -1,0 +1,144 @@
+import numpy as np
+import pytest
+import torch
+from builders import noisy_clip, random_model
+
+from tokendrive.config import Sampling
+from tokendrive.experiment import load_experiment
+from tokendrive.models.compact_va.memory import Memory
+from tokendrive.policy import Policy
+from tokendrive.tokenizers.controls import control_tokens, fit_controls, present_speed
+from tokendrive_data.batches import collate
+from tokendrive_data.geometry import to_local, unicycle
+from tokendrive_data.window import cut_window
+
+CPU = torch.device("cpu")
+VARIANTS = ["short", "sparse", "dense", "compressed", "discrete", "continuous"]
+
+
+@pytest.mark.parametrize(
+    ("variant", "images", "tokens", "oldest"),
+    [("short", 8, 1280, -0.75), ("sparse", 8, 1280, -4.5), ("dense", 40, 6400, -4.75), ("discrete", 40, 1424, -4.75)],
+)
+def test_the_paper_layout_has_the_papers_tokens(variant, images, tokens, oldest):
+    config = load_experiment("compact_va/paper", [f"model.variant={variant}"]).model
+    levels, stride = config.variant_memory()
+    memory = Memory(levels, config.encoder, 2, 16, 2, stride)
+    features = torch.randn(1, images // 2, 2, config.encoder.tokens, 16)
+    assert config.encoder.tokens == 160
+    assert memory.remember(features, {"past": torch.zeros(1, 22, 3)}).tokens.shape == (1, tokens, 16)
+    assert memory.frame_times[0] == oldest
+    if variant == "discrete":  # each token sits at its image's uncompressed start, plus its number times the ratio
+        assert memory.positions[:5].tolist() == [0, 80, 160, 240, 320]
+        assert memory.positions[44:47].tolist() == [3520, 3536, 3552]
+        assert memory.positions[144:].tolist() == list(range(5120, 6400))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_changing_anything_after_the_present_changes_no_plan(variant):
+    policy = Policy(random_model(f"model.variant={variant}"), CPU)
+    clip, other = noisy_clip(0), noisy_clip(1)
+    before = policy.plan(cut_window(clip, 6.02, policy.spec), samples=3)
+    clip.poses[clip.times > 6.02] = other.poses[clip.times > 6.02]
+    clip.cameras["front"].frames[25:] = other.cameras["front"].frames[25:]
+    after = policy.plan(cut_window(clip, 6.02, policy.spec), samples=3)
+    assert np.array_equal(before.poses, after.poses) and np.array_equal(before.samples, after.samples)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_parameter_learns_and_only_long_memory_sees_old_frames(variant):
+    model = random_model(f"model.variant={variant}")
+    clips = [noisy_clip(0), noisy_clip(0)]
+    clips[1].cameras["front"].frames[:21] = noisy_clip(1).cameras["front"].frames[:21]
+    first, second = (model.loss(collate([cut_window(clip, 6.0, model.spec)]))["loss"] for clip in clips)
+    assert (first == second) == (variant == "short")
+    first.backward()
+    assert [
+        name for name, p in model.named_parameters() if p.requires_grad and (p.grad is None or not p.grad.any())
+    ] == []
+
+
+def test_the_policy_gets_the_priors_intent_in_training_too():
+    model = random_model()
+    batch = collate([cut_window(noisy_clip(k), 6.0, model.spec) for k in range(4)])
+    terms = model.loss(batch)
+    from_trajectory = torch.autograd.grad(
+        terms["trajectory"],
+        [model.intent.prior.queries, model.intent.posterior.table],
+        allow_unused=True,
+        retain_graph=True,
+    )
+    assert from_trajectory[0].any() and from_trajectory[1] is None
+    weights = model.config.intent
+    rest = weights.kl_weight * terms["kl"] + weights.commit_weight * terms["commit"] + weights.aux_weight * terms["aux"]
+    torch.testing.assert_close(terms["loss"], terms["trajectory"] + rest + weights.distance_weight * terms["distance"])
+
+
+def recorded_memories(model):
+    seen = []
+    model.memory.register_forward_hook(lambda module, args, prefix: seen.append(prefix.tokens))
+    return seen
+
+
+@pytest.mark.parametrize("variant", ["sparse", "discrete"])
+@pytest.mark.parametrize("frame_dt", [0.25, 0.2])
+def test_streaming_equals_planning_from_scratch(variant, frame_dt):
+    policy, clip = Policy(random_model(f"model.variant={variant}"), CPU), noisy_clip(0, 7.0, frame_dt=frame_dt)
+    every = round(frame_dt / 0.05)
+    clip.times, clip.poses = clip.times[::every], clip.poses[::every]
+    stream, memories = policy.stream(), recorded_memories(policy.model)
+    for time, pose, frame in zip(clip.times, clip.poses, clip.cameras["front"].frames, strict=True):
+        plan = stream.tick(time, {"front": frame}, pose)
+        scratch = policy.plan(cut_window(clip, time, policy.spec))
+        torch.testing.assert_close(*memories[-2:], atol=1e-3, rtol=0)
+        assert plan.poses == pytest.approx(scratch.poses, abs=1e-3)
+
+
+def test_a_stream_encodes_each_image_once_and_compresses_it_once_per_level():
+    policy, clip = Policy(random_model(), CPU), noisy_clip(0, 7.0)
+    stream, encoded, compressed = policy.stream(), [], []
+    policy.model.memory.encoder.register_forward_hook(lambda module, args, out: encoded.append(out.shape[1]))
+    policy.model.memory.qformer.register_forward_hook(lambda module, args, out: compressed.append(len(out)))
+    for time, pose, frame in zip(clip.times[::5], clip.poses[::5], clip.cameras["front"].frames, strict=True):
+        stream.tick(time, {"front": frame}, pose)
+    assert encoded[2:] == [1] * 27
+    assert compressed[4:] == [1, 1] * 27
+
+
+def test_a_plan_is_the_same_in_any_batch():
+    policy = Policy(random_model(), CPU)
+    windows = [cut_window(noisy_clip(k), 6.0, policy.spec) for k in range(3)]
+    together = policy.plan_batch(collate(windows), Sampling())[2]
+    assert policy.plan(windows[2], samples=6).samples == pytest.approx(together.samples, abs=1e-3)
+
+
+def test_the_fit_recovers_smooth_controls_and_is_calm_at_a_standstill():
+    steps = torch.arange(64) * 0.1
+    controls = torch.stack([torch.sin(steps * 0.7), 0.05 * torch.cos(steps * 0.5)], -1)[None]
+    poses, _ = unicycle(torch.tensor([6.0]), *controls.unbind(-1), 0.1)
+    with torch.autocast("cpu", torch.bfloat16):
+        fitted = fit_controls(poses, torch.tensor([6.0]), 0.1)
+    assert ((fitted - controls).abs().amax((0, 1)) < torch.tensor([0.03, 0.001])).all()
+    jitter = torch.randn(1, 64, 3, generator=torch.Generator().manual_seed(0)) * 1e-4
+    assert fit_controls(jitter, torch.zeros(1), 0.1).abs().max() < 0.05
+
+
+def test_the_present_speed_is_signed_and_does_not_lag_braking():
+    for speed, braking, expected in ((8.0, -3.0, 5.0), (-2.0, 0.0, -2.0)):
+        poses, _ = unicycle(torch.tensor([speed]), torch.full((1, 4), braking), torch.full((1, 4), 0.03), 0.25)
+        past = to_local(poses[:, -1:], torch.cat([torch.zeros(1, 1, 3), poses], 1))
+        assert present_speed(past, 0.25).item() == pytest.approx(expected, abs=0.01)
+
+
+def test_control_tokens_interleave_and_clip():
+    tokens = control_tokens(torch.tensor([[[0.029027 + 0.681043, 9.0], [-99.0, 0.00026922 - 0.0261483]]]), 3000)
+    assert tokens.tolist() == [[1649, 2999, 0, 1350]]
+
+
+def test_trajectory_tokens_decode_to_the_path_that_the_encoder_followed():
+    model = random_model()
+    batch = collate([cut_window(noisy_clip(k), 6.0, model.spec) for k in range(3)])
+    speed = model.tokenizer.start_speed(batch["past"])
+    with torch.autocast("cpu", torch.bfloat16):
+        tokens, path = model.tokenizer.round_trip(batch["future"], speed)
+    torch.testing.assert_close(model.tokenizer.decode(tokens, speed), path)

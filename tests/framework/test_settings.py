@@ -1,0 +1,81 @@
+import subprocess
+import sys
+
+import pytest
+
+from tokendrive.experiment import as_yaml, load_experiment
+from tokendrive.shipped import shipped_names
+from tokendrive_data.errors import UserError
+
+SMOKE = "compact_va/smoke"
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_every_shipped_experiment_loads_and_survives_being_saved(name, tmp_path):
+    config = load_experiment(name, ["data.path=some where", "wandb.name=null", "wandb.group=${x}: [1.10]"])
+    (tmp_path / "config.yaml").write_text(as_yaml(config))
+    assert load_experiment(tmp_path / "config.yaml") == config
+
+
+@pytest.mark.parametrize("text", ["007", "no", "1.10", "12:00:00", "[a]", "${oc.env:HOME}", "a=b", "é x"])
+def test_text_stays_text(text):
+    assert load_experiment(SMOKE, [f"wandb.name={text}"]).wandb.name == text
+
+
+def test_numbers_are_read_as_people_type_them():
+    config = load_experiment(SMOKE, ["trainer.max_steps=1e4", "seed=010", "trainer.lr=1", "data.cameras=[00,front]"])
+    assert (config.trainer.max_steps, config.seed, config.trainer.lr) == (10000, 10, 1.0)
+    assert config.data.cameras == ["00", "front"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.backbone.layer=2", "no setting model.backbone.layer. Did you mean: 'layers'"),
+        ("seed", "key=value"),
+        ("trainer.lr=nan", "trainer.lr=nan.*finite"),
+        ("trainer.activation_checkpointing=2", "true or false"),
+        ("trainer.max_steps=1.5", "trainer.max_steps=1.5"),
+        ("trainer.max_steps=0", "trainer.max_steps=0"),
+        ("trainer.precision=bf16-true", "bf16-mixed"),
+        ("trainer.devices=3", "divide among 3 ranks"),
+        ("trainer=3", "trainer"),
+        ("model=3", "model"),
+        ("model.encoder.size=[64]", "model.encoder.size"),
+        ("model.encoder.size=[60,32]", "multiples of 16"),
+        ("model.kind=nowhere:Planner", "PYTHONPATH"),
+        ("stages=[planner]", "tokenizer"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(override, message):
+    with pytest.raises(UserError, match=message):
+        load_experiment(SMOKE, [override])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    (tmp_path / "mine.yaml").write_bytes(
+        f"base: {SMOKE}\r\nwandb:\r\n  name: é\r\ntrainer.lr: 1e-4\r\n".encode(encoding)
+    )
+    config = load_experiment(tmp_path / "mine.yaml")
+    assert (config.wandb.name, config.trainer.lr, config.trainer.max_steps) == ("é", 1e-4, 10)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nseed: 2", "line 2.*twice"),
+        ("data:\n\tpath: x", "line 2"),
+        ("- a", "key: value"),
+        ("base: a.yaml", "own base"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(UserError, match=f"a.yaml.*{message}"):
+        load_experiment(tmp_path / "a.yaml")
+
+
+def test_help_imports_no_heavy_library():
+    script = "import sys, tokendrive.cli; print(*{'torch', 'av', 'wandb', 'matplotlib', 'scipy', 'pyarrow'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.strip() == b""
