@@ -63,7 +63,7 @@ class Window:
     mark: str = ""
     bev: np.ndarray | None = None  # [times, height, width] uint8 classes, each in the ego frame of its own time
     future_bev: np.ndarray | None = None
-    lanes: np.ndarray | None = None  # [points, 3] poses along the nearest centrelines, which come with a BEV
+    lanes: np.ndarray | None = None  # [points, 3] poses along the nearest centrelines, with a policy's BEV
     tokens: np.ndarray | None = None  # [times, copies, tokens], from token shards in place of the scenes
     future_tokens: np.ndarray | None = None
 
@@ -105,8 +105,11 @@ def cut_window(clip: Clip, time: float, spec: WindowSpec, mark: str = "") -> Win
     )
     if spec.bev:
         rasters = bev_at(clip, np.add(now, spec.bev_times + spec.future_bev_times), spec.bev)
-        window.bev, window.lanes = rasters[: len(spec.bev_times)], Surroundings(clip.map).lanes(origin)
-        window.future_bev = rasters[len(spec.bev_times) :] if spec.future_bev_times else None
+        window.bev = rasters[: len(spec.bev_times)]
+        if spec.future_bev_times:
+            window.future_bev = rasters[len(spec.bev_times) :]
+        else:
+            window.lanes = Surroundings(clip.map).lanes(origin)
     return window
 
 

@@ -23,7 +23,9 @@ class Context(nn.Module):
         self.memory = None
         if config.long_memory:
             self.memory = Memory(config.memory, config.encoder, len(cameras), width, heads)
-            self.intent = Intent(config.intent, config.steps, config.dt, width, heads, discrete=True)
+            self.intent = Intent(
+                config.intent, self.memory.level_tokens, config.steps, config.dt, width, heads, discrete=True
+            )
 
     def recall(self, batch: Batch, learn: bool = False) -> tuple[Prefix | None, dict[str, Tensor]]:
         """The memory and its intent token, with the intent's losses if it is to `learn`, and otherwise its code."""

@@ -193,7 +193,7 @@ class WorldModel(Planner):
             name: x.shape[1] if name == "scene" else (x.shape[1] - 1) * config.action_weight
             for name, x in states.items()
         }
-        loss = sum(weights[name] * value for name, value in losses.items()) / sum(weights.values())
+        loss = torch.stack([weights[name] * value for name, value in losses.items()]).sum() / sum(weights.values())
         terms |= routing_terms(self.backbone) | losses
         terms["loss"] = loss + terms.get("loss", 0) + config.balance_weight * terms.get("balance", 0)
         return Lesson(terms, prefix, tokens, states)
