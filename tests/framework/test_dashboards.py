@@ -55,6 +55,7 @@ def test_a_server_that_does_not_answer_leaves_an_offline_run(tmp_path, wandb):
     wandb.init.side_effect = [TimeoutError(), run := wandb.init.return_value]
     log_of(tmp_path).write("planner", 7, {"train/loss": 1.0})
     assert [call.kwargs["mode"] for call in wandb.init.call_args_list] == ["online", "offline"]
+    wandb.teardown.assert_called_once()
     run.log.assert_called_once_with({"train/loss": 1.0, "trainer/global_step": 7})
 
 
@@ -85,6 +86,7 @@ def test_each_trial_of_a_wandb_agent_has_its_own_folder_and_run(tmp_path, wandb,
 def test_the_workspace_and_the_manual_match_what_a_run_logs(trained):
     pytest.importorskip("wandb_workspaces", reason="needs the dashboard extra")
     logged = {stage_prefix(row["stage"]) + name for row in rows(trained) for name in row if "/" in name}
+    logged |= {f"finetune/{name}" for name in logged}  # it logs as the planner does
     pictures = {f"pictures/{path.stem.rpartition('-')[0]}" for path in trained.glob("pictures/planner/*")}
     sometimes = {"speed/mfu", "val/stop_position_error", "val/stop_duration_error"}
     for panel in (panel for section in workspace("team", "project").sections for panel in section.panels):

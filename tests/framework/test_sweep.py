@@ -78,7 +78,8 @@ def test_a_folder_of_other_files_is_not_taken_for_a_sweep(world):
 
 def test_a_changed_sweep_keeps_the_runs_that_are_the_same_and_no_other(world):
     def runs(text, *more):
-        cells = plan_sweep(written(text), overrides=settings(world, "sweep", *more)).plan["cells"]
+        file = written(f"{text}\nset: {{trainer.lr: 0.002}}")
+        cells = plan_sweep(file, overrides=settings(world, "sweep", *more)).plan["cells"]
         return [Path("sweep", run["name"], run["out"]) for cell in cells for run in cell["runs"]]
 
     short, dense = runs("grid: {model.variant: [short, dense]}")

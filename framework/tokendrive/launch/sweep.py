@@ -16,7 +16,7 @@ from tokendrive.experiment import as_yaml, load_experiment
 from tokendrive.launch.job import SCRIPT, Job, slug
 from tokendrive.launch.local import run_scripts
 from tokendrive.launch.profile import Cluster, load_cluster, take
-from tokendrive.launch.sweep_file import Cell, Sweep, as_text, read_sweep
+from tokendrive.launch.sweep_file import Cell, Sweep, as_text, describe, read_sweep
 from tokendrive.launch.table import FORMAT_VERSION, PLAN, Plan, PlannedRun, is_done, read_plan, save_results
 from tokendrive.metrics import NAMES
 from tokendrive.ranks import Ranks, on_ranks
@@ -35,12 +35,11 @@ def _digest(value: object) -> str:
 
 
 @contextmanager
-def _naming(cell: Cell) -> Iterator[None]:
+def _naming(settings: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        described = " ".join(f"{key}={as_text(value)}" for key, value in cell.settings.items())
-        raise UserError(f"in the cell {described}: {error}" if described else str(error)) from None
+        raise UserError(f"in the cell {describe(settings)}: {error}" if settings else str(error)) from None
 
 
 @dataclass
@@ -56,7 +55,7 @@ class PlannedSweep:
         checked = None
         for cell, run in left:
             config = self.configs[run["name"]]
-            with _naming(Cell(cell["settings"], [])):
+            with _naming(cell["settings"]):
                 if cell is not checked:  # its other runs differ only in their seed
                     checked, (catalog, model) = cell, preflight(config)
                     scoring = _scoring(config, run["eval"])
@@ -112,7 +111,7 @@ def plan_sweep(name: str, profile: str = "local", overrides: Iterable[str] = ())
     for cell in sweep.cells:
         runs: list[PlannedRun] = []
         for seed in cell.seeds:
-            with _naming(cell):
+            with _naming(cell.settings):
                 own = sweep.common | cell.settings | {"seed": seed}
                 layers = ("the sweep", defaults), cluster.layer(), (str(sweep.file), own)
                 config = load_experiment(sweep.base, overrides, *layers)

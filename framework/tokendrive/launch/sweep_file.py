@@ -39,19 +39,20 @@ class Cell:
 @dataclass
 class Sweep:
     file: Path
+    base: Path
     options: SweepOptions
     common: dict[str, Any]
     evaluation: dict[str, Any]
     cells: list[Cell]
 
-    @property
-    def base(self) -> Path:
-        return find_yaml(self.options.base, beside=self.file.parent).absolute()
-
 
 def as_text(value: Any) -> str:
     """A setting as the command line would give it."""
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def describe(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={as_text(value)}" for key, value in settings.items())
 
 
 def read_sweep(name: str, overrides: Iterable[str] = ()) -> Sweep:
@@ -77,15 +78,17 @@ def read_sweep(name: str, overrides: Iterable[str] = ()) -> Sweep:
     cells: dict[str, Cell] = {}
     for cell, point, draw in itertools.product(listed, points, draws):
         own = dict(flatten(cell))
-        seeds = {"seeds": own.pop("seeds", options.seeds)}
-        seeds = merge(SweepOptions, (str(file), seeds)).seeds if "seeds" not in given else options.seeds
+        its_own = merge(SweepOptions, (str(file), {"seeds": own.pop("seeds")})) if "seeds" in own else options
+        seeds = (options if "seeds" in given else its_own).seeds
         require(seeds and len(set(seeds)) == len(seeds), f"{file}: seeds must be a list of different numbers")
         settings = own | point | draw
         require(len(settings) == len(own) + len(point) + len(draw), f"{file} varies one setting in two sections")
         cells.setdefault(repr(sorted(settings.items())), Cell(settings, seeds))  # a draw may repeat
     count = sum(len(cell.seeds) for cell in cells.values())
     require(count <= MOST_RUNS, f"{file} makes {count} runs. A sweep has at most {MOST_RUNS}.")
-    return Sweep(file, options, dict(flatten(sections["set"])), dict(flatten(sections["eval"])), list(cells.values()))
+    base = find_yaml(options.base, beside=Path() if "base" in given else file.parent).absolute()
+    common, evaluation = (dict(flatten(sections[key])) for key in ("set", "eval"))
+    return Sweep(file, base, options, common, evaluation, list(cells.values()))
 
 
 def _draw(laws: Mapping[str, Any], seed: int, sample: int, file: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from tokendrive.evaluate.results import SUMMARY
-from tokendrive.launch.sweep_file import as_text
+from tokendrive.launch.sweep_file import describe
 from tokendrive.metrics import NAMES
 from tokendrive.train.run_folder import locked
 from tokendrive_data.errors import UserError
@@ -49,7 +49,8 @@ def is_done(home: Path, run: PlannedRun) -> bool:
 
 def results(home: Path, plan: Plan) -> dict[str, Any]:
     """The spread is the sample standard deviation over the seeds that have the metric."""
-    cells, caveats = [], {}
+    cells: list[dict[str, Any]] = []
+    caveats: dict[str, None] = {}
     for cell in plan["cells"]:
         runs, scores = [], []
         for run in cell["runs"]:
@@ -65,7 +66,7 @@ def results(home: Path, plan: Plan) -> dict[str, Any]:
             if values := [score[name] for score in scores if score.get(name) is not None]:
                 spread = statistics.stdev(values) if len(values) > 1 else None
                 metrics[name] = {"mean": statistics.fmean(values), "std": spread, "seeds": len(values)}
-        label = " ".join(f"{key}={as_text(value)}" for key, value in cell["settings"].items()) or "base"
+        label = describe(cell["settings"]) or "base"
         cells.append(
             {"cell": label, "settings": cell["settings"], "finished": len(scores), "runs": runs, "metrics": metrics}
         )

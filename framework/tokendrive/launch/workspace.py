@@ -1,5 +1,6 @@
 """The W&B workspace: the charts that a run's metric names are made for."""
 
+import re
 from typing import Any
 
 from tokendrive.metrics.names import BEHAVIOR, DISPLACEMENT
@@ -11,13 +12,14 @@ SPEED = ("windows_per_s", "mfu", "tflops", "data_wait_share", "memory_gb")
 SECTIONS: dict[str, tuple[str, list[list[str] | str]]] = {
     "Training": (
         "planner",
-        [["train/loss", "val/loss"], ["train/grad_norm"], ["train/lr"], "train/(?!lr$|grad_norm$)"],
+        [["train/loss", "val/loss"], ["train/grad_norm"], ["train/lr"], "train/(?!lr$|grad_norm$).*"],
     ),
     "Plans": ("planner", [[f"val/{name}"] for name in (*DISPLACEMENT, "twin_accuracy")]),
     "Stopping and going": ("planner", [[f"val/{name}"] for name in BEHAVIOR]),
     "Codebooks": ("planner", ["codes/.*_used", "codes/.*_perplexity"]),
     "Speed": ("planner", [[f"speed/{name}"] for name in SPEED]),
-    "Tokenizer": ("tokenizer", [["train/loss", "val/loss"], "val/", "codes/", ["speed/windows_per_s"]]),
+    "Tokenizer": ("tokenizer", [["train/loss", "val/loss"], "val/.*", "codes/.*", ["speed/windows_per_s"]]),
+    "Fine-tuning": ("finetune", ["train/.*", ["val/ade"]]),
 }
 
 
@@ -30,7 +32,7 @@ def workspace(entity: str, project: str) -> Any:
 
     def chart(prefix: str, shown: list[str] | str) -> Any:
         if isinstance(shown, str):
-            title = shown.partition("(")[0].replace(".*", "*")
+            title = re.sub(r"\(.*\)", "", shown).replace(".*", "*")
             return panels.LinePlot(title=prefix + title, x=prefix + STEP, metric_regex=f"^{prefix}{shown}")
         return panels.LinePlot(title=prefix + ", ".join(shown), x=prefix + STEP, y=[prefix + name for name in shown])
 

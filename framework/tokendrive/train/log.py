@@ -74,6 +74,7 @@ class RunLog:
                 Image.fromarray(pictures[name]).save(file, "PNG", compress_level=1)
         if self._mirrored:
             with self._guard():
+                os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
                 import wandb
 
                 self._run = self._run or self._start()
@@ -93,13 +94,16 @@ class RunLog:
             ) from None
 
     def _start(self) -> Any:
+        import wandb
+
         mode = wandb_mode(self.config.wandb)
         try:
             run = self._init(mode)
         except Exception as error:
             if mode != "online":
                 raise
-            say(f"W&B could not go online ({error!r}).")
+            say(f"W&B could not go online: {repr(error)[:200]}")
+            wandb.teardown()  # or it would hold on to the run's id
             run = self._init(mode := "offline")
         for prefix in map(stage_prefix, self.config.stages):
             for section in SECTIONS:
@@ -108,7 +112,6 @@ class RunLog:
         return run
 
     def _init(self, mode: Any) -> Any:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         settings, id_file = self.config.wandb, self.folder / "wandb" / "id"
