@@ -18,7 +18,7 @@ from tokendrive.tokenizers.actions import CurvatureActions, DeltaActions
 from tokendrive_data.bev import Cell
 from tokendrive_data.geometry import STOPPED_MPS, step_speeds
 from tokendrive_data.options import DataOptions
-from tokendrive_data.window import WindowSpec
+from tokendrive_data.window import DECISION, WindowSpec
 from tokendrive_data.windows import Catalog
 
 app = typer.Typer()
@@ -61,19 +61,23 @@ def swept(scenes: np.ndarray) -> float:
 
 
 @app.command()
-def turns(run: str, dataset: str, count: int = 64) -> None:
+def turns(run: str, dataset: str, count: int = 128) -> None:
     """Turning left should move the scene to the right. The logged scenes show how well that can be measured."""
     policy = Policy.load(run)
     model = world_model(policy)
     windows = Catalog(replace(policy.data, path=dataset)).windows(model.spec, "val", "marks").at_most(count)
-    moved, logged = [], []
+    moved, logged, at_line = [], [], []
     for window in map(windows.__getitem__, range(len(windows))):
         moved.append([swept(imagine(policy, window, model.spec.steps, side).scenes) for side in ("left", "right")])
         logged.append([swept(getattr(window, f"future_{model.tokenizer.reads}")), window.future[-1, 2]])
-    left, right = np.transpose(moved)
-    shares = [((left > 0) & (right < 0)).mean(), (left > right).mean()]
-    header = ["windows", "left (px)", "right (px)", "share opposite", "share in order", "logged: correlation with yaw"]
-    print_table(header, [[len(left), left.mean(), right.mean(), *shares, np.corrcoef(np.transpose(logged))[0, 1]]])
+        at_line.append(window.mark == DECISION)
+    rows = []
+    for name, (left, right) in {"anywhere": np.array(moved).T, "at the junction": np.array(moved)[at_line].T}.items():
+        rows.append(
+            [name, len(left), left.mean(), right.mean(), ((left > 0) & (right < 0)).mean(), (left > right).mean()]
+        )
+    print_table(["start", "windows", "left (px)", "right (px)", "share opposite", "share in order"], rows)
+    print(f"On the logged scenes, this movement's correlation with yaw is {np.corrcoef(np.array(logged).T)[0, 1]:.2f}")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ class Cell(IntEnum):
     PEDESTRIAN = 8  # and cyclists
 
 
-_HEX = "f4f4f0 cfe3bf a8a8a8 8c8ca0 ffffff c01818 6b5f45 2b7bba e6550d"
+_HEX = "f4f4f0 cfe3bf a8a8a8 8c8ca0 d9d2a8 c01818 6b5f45 2b7bba e6550d"
 COLORS = np.frombuffer(bytes.fromhex(_HEX), np.uint8).reshape(len(Cell), 3)
 _LAYERS = {
     "walkways": Cell.WALKWAY,

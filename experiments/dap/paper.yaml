@@ -13,7 +13,7 @@ tokenizer: {max_steps: 30000, batch_size: 32, micro_batch: 16, lr: 5e-4, warmup_
 trainer:
   max_steps: 100000
   batch_size: 32
-  micro_batch: 4
+  micro_batch: 8
   lr: 3e-4
   warmup_steps: 1000
   val_every: 5000

@@ -30,7 +30,7 @@ WAVES = 4  # cosines along each axis of the action grid
 class SacBcConfig:
     discount: float = 0.9
     entropy_weight: float = 0.01  # alpha
-    bc_weight: float = 1.0  # of the whole imitation loss, scenes included
+    bc_weight: float = 0.2  # of the whole imitation loss, scenes included
     target_rate: float = 0.05  # how far the target critics move in each step
     clearance_weight: float = 2.0
     lane_weight: float = 1.0
