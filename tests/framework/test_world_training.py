@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import av
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -144,6 +143,8 @@ def test_eval_scores_imagined_futures_beside_the_repeated_scene(runs, tmp_path):
 
 @pytest.mark.parametrize(("kind", "actions"), [("drivinggpt", "left"), ("dap", "own")])
 def test_imagine_writes_a_video_past_the_context_and_overwrites_nothing(runs, kind, actions, tmp_path):
+    import av
+
     command = ["imagine", runs / kind, "--out", tmp_path / "future.mp4", f"actions={actions}", "seconds=5"]
     result = invoke_json(*command)
     with av.open(result["out"]) as video:

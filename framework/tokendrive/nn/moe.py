@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tokendrive.precision import product_dtype
+
 
 class MoE(nn.Module):
     """All experts share one parameter, so an expert with no tokens has a zero gradient, and no rank waits for it."""
@@ -28,7 +30,7 @@ class MoE(nn.Module):
             weights = weights / weights.sum(-1, keepdim=True)
 
         order, sizes = chosen.flatten().argsort(stable=True), counts.sum(0)
-        x = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+        x = x.to(product_dtype(x))
         gate, up = _by_expert(x.flatten(0, 1).index_select(0, order // self.active), self.gate_up, sizes).chunk(2, -1)
         outputs = _by_expert(F.silu(gate) * up, self.down, sizes)
         outputs = torch.empty_like(outputs).index_copy(0, order, outputs).view(*chosen.shape, -1)

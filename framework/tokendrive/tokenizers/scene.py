@@ -147,6 +147,7 @@ class SceneTokenizer(Trainable):
         latents = self.encoder(self._inputs(scenes)).permute(0, 2, 3, 1)
         with full_precision():
             codes, tokens, commit = self.quantizer(latents.flatten(1, 2).float())
+        self.quantizer.zero = self.quantizer.zero.detach()  # the library leaves this buffer needing a gradient
         terms = self._errors(self.decoder(codes.view(latents.shape).permute(0, 3, 1, 2)).float(), scenes)
         use = tokens.new_zeros(self.config.codes).index_add_(0, tokens.flatten(), torch.ones_like(tokens.flatten()))
         return terms | {"loss": terms["loss"] + self.config.commit_weight * commit, "commit": commit, "scene": use}

@@ -1,8 +1,10 @@
 """The token stage: every scene that the planner will read is encoded once, and the ranks share the shards."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby, takewhile
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,7 @@ from tokendrive_data.window import bev_at, frames_at
 from tokendrive_data.windows import Catalog
 
 CHUNK = 64  # scenes that a loader worker holds at once
+Chunk = tuple[int, np.ndarray, np.ndarray]  # a clip's number, and some of its scenes' keys and times
 
 
 def weights_hash(model: nn.Module, *more: object) -> str:
@@ -34,14 +37,25 @@ def weights_hash(model: nn.Module, *more: object) -> str:
 
 
 @dataclass
-class _Scenes(torch.utils.data.Dataset[np.ndarray]):
+class _Scenes(torch.utils.data.Dataset[tuple[str, np.ndarray, np.ndarray]]):
     dataset: Dataset
     shards: TokenShards
 
-    def __getitem__(self, key: tuple[int, np.ndarray]) -> np.ndarray:
-        (number, times), spec = key, self.shards.scenes
+    def chunks(self, clips: np.ndarray, times: np.ndarray) -> Iterator[Chunk]:
+        """The distinct scenes of these windows, in the order of their keys."""
+        for number in np.unique(clips).tolist():
+            clip = self.dataset.clip(number, scene=False)
+            wanted = np.concatenate([self.shards.times(clip, time) for time in times[clips == number]])
+            keys, first = np.unique(self.shards.keys(number, clip, wanted), return_index=True)
+            for start in range(0, len(keys), CHUNK):
+                yield number, keys[start : start + CHUNK], wanted[first[start : start + CHUNK]]
+
+    def __getitem__(self, chunk: Chunk) -> tuple[str, np.ndarray, np.ndarray]:
+        """Its shard, keys and scenes."""
+        (number, keys, times), spec = chunk, self.shards.scenes
         clip = self.dataset.clip(number, scene=spec.bev is not None)
-        return bev_at(clip, times, spec.bev) if spec.bev else frames_at(clip, times, spec)
+        scenes = bev_at(clip, times, spec.bev) if spec.bev else frames_at(clip, times, spec)
+        return self.dataset.shard_names[self.dataset.shard_of[number]], keys, scenes
 
 
 def write_tokens(model: WorldModel, catalog: Catalog, config: Experiment, ranks: Ranks) -> TokenShards:
@@ -65,35 +79,22 @@ def write_tokens(model: WorldModel, catalog: Catalog, config: Experiment, ranks:
         shard_of = dataset.shard_of[clips]
         missing = [shard for shard in np.unique(shard_of) if not shards.path(dataset.shard_names[shard]).exists()]
         mine = ranks.gather(missing)[0][ranks.rank :: ranks.size]
+        scenes = _Scenes(dataset, shards)
+        chunks = (
+            chunk for shard in mine for chunk in scenes.chunks(clips[shard_of == shard], times[shard_of == shard])
+        )
         workers = ranks.loading(1, config.seed, data.workers).workers
+        loader = DataLoader(scenes, batch_size=None, sampler=chunks, num_workers=workers, worker_init_fn=shield)
         tokenizer.to(ranks.device).eval()
         with progress("tokens", len(mine)) as show:
-            for done, shard in enumerate(mine, 1):
-                rows = shard_of == shard
-                if not _write_shard(_Scenes(dataset, shards), clips[rows], times[rows], encode, workers):
-                    break
-                show(done, "shards")
+            running = takewhile(lambda _: not interrupt.received(), loader)
+            for done, (shard, group) in enumerate(groupby(running, itemgetter(0)), 1):
+                keys, tokens = zip(*((keys, encode(pixels)) for _, keys, pixels in group), strict=True)
+                if not interrupt.received():  # or the shard may be incomplete
+                    shards.write(shard, torch.cat(keys).numpy(), torch.cat(tokens).numpy())
+                    show(done, "shards")
         tokenizer.cpu()
         if ranks.any(interrupt.received()):
             raise interrupt.Interrupted("stopped while writing tokens. Run it again to resume.")
     say(f"tokens: in {folder}" if missing else "tokens: already finished")
     return shards
-
-
-def _write_shard(
-    scenes: _Scenes, clips: np.ndarray, times: np.ndarray, encode: Callable[[Tensor], Tensor], workers: int
-) -> bool:
-    """False if it was interrupted."""
-    dataset, shards, keys, chunks, tokens = scenes.dataset, scenes.shards, [], [], []
-    for number in np.unique(clips).tolist():
-        clip = dataset.clip(number, scene=False)
-        wanted = np.concatenate([shards.times(clip, time) for time in times[clips == number]])
-        distinct, first = np.unique(shards.keys(number, clip, wanted), return_index=True)
-        keys.append(distinct)
-        chunks += [(number, wanted[first[start : start + CHUNK]]) for start in range(0, len(first), CHUNK)]
-    for chunk in DataLoader(scenes, batch_size=None, sampler=chunks, num_workers=workers, worker_init_fn=shield):
-        if interrupt.received():
-            return False
-        tokens.append(encode(chunk))
-    shards.write(dataset.shard_names[dataset.shard_of[clips[0]]], np.concatenate(keys), torch.cat(tokens).numpy())
-    return True
