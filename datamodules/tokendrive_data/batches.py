@@ -73,9 +73,11 @@ def epoch_order(shards: np.ndarray, moments: np.ndarray, group: int, seed: int, 
     Twins come side by side. In one batch their gradients cancel in all but the cue, which is otherwise lost in noise.
     """
     rng = np.random.default_rng([seed, epoch])
-    used, shard_of = np.unique(shards, return_inverse=True)
-    turns = rng.permutation(len(used)) if len(used) > group else np.zeros(len(used))
-    return np.argsort(turns[shard_of] + group * rng.random(len(shards))[moments], kind="stable")
+    used = np.bincount(shards) > 0
+    turns = np.zeros(len(used))
+    if used.sum() > group:
+        turns[used] = rng.permutation(used.sum())
+    return np.argsort(turns[shards] + group * rng.random(len(shards))[moments], kind="stable")
 
 
 class TrainingOrder:

@@ -1,10 +1,12 @@
 """Reading a dataset: any clip, and any of its frames, by offset."""
 
+import gc
 import hashlib
 import io
 import json
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 
 import numpy as np
@@ -16,6 +18,19 @@ from tokendrive_data.sample import decode_clip
 from tokendrive_data.store import Store, open_store
 
 
+@contextmanager
+def without_gc() -> Iterator[None]:
+    """A large manifest is millions of objects, and the collector's passes over them would double any work on it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@without_gc()
 def read_manifest(store: Store) -> Manifest:
     try:
         with store.open(MANIFEST) as file:

@@ -10,18 +10,15 @@ from typing import Literal
 
 import numpy as np
 
-from tokendrive_data.clip import EPS, Clip
-from tokendrive_data.dataset import Dataset, read_manifest, size_faults
+from tokendrive_data.clip import Clip
+from tokendrive_data.dataset import Dataset, read_manifest, size_faults, without_gc
 from tokendrive_data.errors import UserError
-from tokendrive_data.geometry import MIN_STOP_S
-from tokendrive_data.manifest import ClipEntry, Manifest, Spans
+from tokendrive_data.listing import list_moments, moment_keys, stops_and_goes
+from tokendrive_data.manifest import ClipEntry, Manifest
 from tokendrive_data.options import DataOptions
-from tokendrive_data.sample import decode_bounds
 from tokendrive_data.store import open_store
 from tokendrive_data.tokens import TokenShards
 from tokendrive_data.window import Window, WindowSpec, cut_window
-
-STALE_S = 0.09
 
 
 class Windows:
@@ -66,8 +63,7 @@ class Windows:
 
     def moments(self) -> np.ndarray:
         """A number for each window, which twins' windows of the same time share."""
-        keys = (self.dataset.pair_of[self.clips] << 36) + np.rint(self.times * 1000).astype(np.int64)
-        return np.unique(keys, return_inverse=True)[1]
+        return np.unique(moment_keys(self.dataset.pair_of[self.clips], self.times), return_inverse=True)[1]
 
     def at_most(self, count: int) -> "Windows":
         """Windows spread evenly over the list, without parting twins."""
@@ -125,33 +121,38 @@ class Catalog:
                 raise UserError(f"data.cameras: {self.options.path} has no camera {name!r}. It has {known}.")
         return tuple(wanted)
 
+    @without_gc()
     def windows(self, spec: WindowSpec, split: str, select: Literal["marks", "grid"]) -> Windows:
         options = self.options
         spec = replace(spec, command=options.command)
         reach = max(spec.history_s, spec.horizon_s, options.history_s)
         lacking: Counter[str] = Counter()
-        counts, times = [], [np.empty(0)]
-        for clip_split, clip in self._entries():
-            found: list[float] = []
-            why = f"are not in the {split} split" if split not in ("all", clip_split) else _unfit(clip, spec, options)
-            if not why:
-                if clip["owns"] != [None, None] and reach > self.manifest["overlap_s"]:
-                    raise UserError(
-                        f"{options.path}: drive {clip['drive']!r} was cut into clips that overlap by "
-                        f"{self.manifest['overlap_s']:g} s. Import it again with overlap_s={math.ceil(reach)}."
-                    )
-                found = _times(clip, spec, options, select)
-                why = f"lack {options.history_s:g} s of history (data.history_s) and {spec.horizon_s:g} s of future"
-                if found and options.stop_and_go:
-                    found = [time for time in found if _stops_and_goes(clip, time, time + spec.horizon_s)]
-                    why = "never stop and go (data.stop_and_go)"
-            counts.append(len(found))
-            if found:
-                times.append(np.array(found, float))
-            else:
+        fit: dict[int, ClipEntry] = {}
+        for number, (clip_split, clip) in enumerate(self._entries()):
+            if (
+                why := f"are not in the {split} split"
+                if split not in ("all", clip_split)
+                else _unfit(clip, spec, options)
+            ):
                 lacking[why] += 1
-        windows = Windows(self.dataset, spec, np.repeat(np.arange(len(counts)), counts), np.concatenate(times))
+            elif reach > self.manifest["overlap_s"] and clip["owns"] != [None, None]:
+                raise UserError(
+                    f"{options.path}: drive {clip['drive']!r} was cut into clips that overlap by "
+                    f"{self.manifest['overlap_s']:g} s. Import it again with overlap_s={math.ceil(reach)}."
+                )
+            else:
+                fit[number] = clip
+        entries = list(fit.values())
+        clips, times = list_moments(entries, spec, options, grid=select == "grid")
+        long_enough = np.count_nonzero(np.bincount(clips))
+        too_short = f"lack {options.history_s:g} s of history (data.history_s) and {spec.horizon_s:g} s of future"
+        lacking += Counter({too_short: len(fit) - long_enough, "never stop and go (data.stop_and_go)": long_enough})
+        if options.stop_and_go:
+            kept = stops_and_goes(entries, clips, times, spec.horizon_s)
+            clips, times = clips[kept], times[kept]
+        windows = Windows(self.dataset, spec, np.array(list(fit), int)[clips], times)
         windows.tokens = self.tokens
+        # Said only if there is no window, when every clip has one of these causes.
         causes = "; ".join(f"{count} {why}" for why, count in lacking.most_common())
         windows.why_none = f"{options.path} has no usable window in split {split}. Of its clips, {causes}."
         if any("split" in why for why in lacking):
@@ -165,36 +166,3 @@ def _unfit(clip: ClipEntry, spec: WindowSpec, options: DataOptions) -> str:
     if spec.bev and not {"map", "agents"} <= set(clip["has"]):
         return "have no map and agents to draw a BEV from"
     return next((f"have no camera {name!r}" for name in spec.cameras if name not in clip["cameras"]), "")
-
-
-def _times(clip: ClipEntry, spec: WindowSpec, options: DataOptions, select: str) -> list[float]:
-    """The presents at which every sensor that the model reads has its history and its future, without a gap."""
-
-    def narrowed(spans: Spans, after: float) -> Spans:
-        return [(start + options.history_s - EPS, end - after + EPS) for start, end in spans]
-
-    start, end = decode_bounds(clip["owns"])
-    usable = _overlap([(start - EPS, end - 2 * EPS)], narrowed(clip["poses"], spec.horizon_s))
-    for name in spec.cameras:
-        # A camera may run a little ahead of the poses, so its last frame still serves just after it was taken.
-        usable = _overlap(usable, narrowed(clip["cameras"][name], max(spec.future_frame_times, default=0) - STALE_S))
-    marks = [time for time in (clip["marks"] or {}).values() if any(a <= time <= b for a, b in usable)]
-    if select == "marks" and clip["marks"] is not None:
-        return sorted(set(marks))
-    stride = max(options.stride_s, clip["pose_step"])
-    grid = [k * stride for a, b in usable for k in range(math.ceil(a / stride), math.floor(b / stride) + 1)]
-    if not marks:
-        return grid
-    taken = {round(time, 3) for time in marks}
-    return sorted({*marks, *(time for time in grid if round(time, 3) not in taken)})
-
-
-def _overlap(first: Spans, second: Spans) -> Spans:
-    return [(max(a, c), min(b, d)) for a, b in first for c, d in second if max(a, c) <= min(b, d)]
-
-
-def _stops_and_goes(clip: ClipEntry, start: float, end: float) -> bool:
-    return any(
-        off is not None and off <= end + EPS and stop_end - max(stop_start, start) >= MIN_STOP_S - EPS
-        for stop_start, stop_end, off in clip["stops"]
-    )

@@ -102,7 +102,7 @@ def test_having_no_window_names_the_cause(tmp_path):
     path = write(
         tmp_path / "d", [noisy_clip(0, 3.0), noisy_clip(1, split="val"), Clip("c", *wandering(2), split="train")]
     )
-    with pytest.raises(UserError, match=r"1 lack 1 s of history .* 6.4 s of future.*no camera 'front'.*data.split=all"):
+    with pytest.raises(UserError, match=r"no camera 'front'; 1 lack 1 s of history .* 6.4 s of future.*data.split=all"):
         listed(path).require()
 
 
