@@ -1,5 +1,6 @@
-# The six variants of COMPACT-VA's Table I, at the small size. sweep.base=compact_va/paper runs the published one.
-base: compact_va/small
+# The six variants of COMPACT-VA's Table I, sized for the generated world, and last the paper's own loss without ours.
+# sweep.base=compact_va/paper runs the published size.
+base: compact_va/benchmark
 cells:
   - {model.variant: short, seeds: [0, 1, 2]}
   - {model.variant: sparse}
@@ -7,5 +8,6 @@ cells:
   - {model.variant: compressed, seeds: [0, 1, 2]}
   - {model.variant: discrete, seeds: [0, 1, 2]}
   - {model.variant: continuous}
+  - {model.variant: discrete, model.intent.aux_weight: 0, model.intent.distance_weight: 0}
 seeds: [0]
 metrics: [ade, stop_success_rate, go_success_rate, decision_success_rate, roll_through_rate, twin_accuracy]

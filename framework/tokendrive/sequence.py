@@ -1,6 +1,7 @@
 """The token layout, and the transformer that models it. One layout gives both the loss and the decoding masks."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokendrive.nn.transformer import Attend, Transformer, TransformerConfig, causal, embedding, masked
+from tokendrive.nn.transformer import Attend, Layer, Transformer, TransformerConfig, causal, embedding, masked
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,13 @@ class Prefix:
     positions: Tensor  # [n], the last being the greatest
 
 
+class _CrossEntropy(Layer):
+    """A layer of its own, so that compiling fuses it and the logits never exist in float32."""
+
+    def forward(self, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(hidden, head).float().flatten(0, 1), targets.flatten())
+
+
 class TokenModel(nn.Module):
     offsets: Tensor
     positions: Tensor
@@ -57,6 +65,7 @@ class TokenModel(nn.Module):
         self.transformer = Transformer(config)
         self.table = embedding(layout.vocabulary_size, config.width, std=0.2)
         self.head = embedding(layout.vocabulary_size, config.width)
+        self.score = _CrossEntropy()
         self.places = embedding(layout.length, config.width, std=0.2) if learned_places else None
         parallel = {slot.name: slot.length for slot in layout.slots if slot.parallel}
         self.queries = nn.ParameterDict({name: embedding(n, config.width, std=0.2) for name, n in parallel.items()})
@@ -65,6 +74,16 @@ class TokenModel(nn.Module):
         self.register_buffer("positions", torch.tensor(layout.positions), False)
         for name in layout.vocabulary:
             self.register_buffer(f"{name}_places", torch.tensor(layout.places(name)), False)
+
+    @torch.no_grad()
+    def start_alike(self, coordinates: Mapping[str, Tensor]) -> None:
+        """Give codes that lie near each other [codes, axes] like embeddings, which saves learning each on its own."""
+        random = torch.Generator().manual_seed(0)
+        for name, x in coordinates.items():
+            frequencies, phases = torch.randn(x.shape[1] + 1, self.head.shape[1], generator=random).split(x.shape[1])
+            features = (x @ frequencies + math.tau * phases).sin().to(self.head.device)
+            self.table[self.layout.vocabulary[name]].mul_(0.25).add_(0.3 * features)
+            self.head[self.layout.vocabulary[name]].mul_(0.25).add_(0.03 * features)
 
     def embed(self, tokens: Tensor, places: Tensor | slice) -> Tensor:
         x = F.embedding(tokens + self.offsets[places], self.table)
@@ -118,7 +137,7 @@ class TokenModel(nn.Module):
         losses = {}
         for name, hidden in states.items():
             targets = tokens[:, self.get_buffer(f"{name}_places")[-hidden.shape[1] :]]
-            losses[name] = F.cross_entropy(self.logits(hidden, name).flatten(0, 1), targets.flatten())
+            losses[name] = self.score(hidden, self.head[self.layout.vocabulary[name]], targets)
         return losses
 
 

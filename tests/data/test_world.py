@@ -224,3 +224,14 @@ def test_a_bad_setting_is_refused_before_anything_is_written(tmp_path, setting, 
 def test_the_world_needs_no_torch():
     code = "import sys, tokendrive_data.world; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_swerves_take_only_ordinary_training_clips_off_the_lane_and_back():
+    from tokendrive_data.world.clips import film_pair
+
+    def worst_offset(swerves, split):
+        clip = film_pair("ordinary", 0, WorldOptions(width=16, height=8, cameras=["front"], swerves=swerves), split)[0]
+        lanes = shapely.MultiLineString(clip.map.centerlines)
+        return shapely.distance(lanes, shapely.points(clip.poses[80 : len(clip.cameras["front"].times) * 5, :2])).max()
+
+    assert worst_offset(True, "val") == worst_offset(False, "train") < worst_offset(True, "train") < 1

@@ -30,6 +30,7 @@ class WorldOptions(BuildOptions):
     width: int = 128
     height: int = 64
     until: Literal["exit", "decision"] = "exit"  # where the frames end; an ordinary clip's decision is its last mark
+    swerves: bool = False  # in ordinary training clips the expert errs and recovers, which closed-loop driving needs
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,7 +54,7 @@ def generate(out: Path, options: WorldOptions) -> Manifest:
 
 
 def film_pair(scenario: str, index: int, options: WorldOptions, split: str = "") -> list[Clip]:
-    takes = draw_pair(scenario, options.seed, index)
+    takes = draw_pair(scenario, options.seed, index, options.swerves and split == "train")
     ends = [_last_frame(scene, drive, options) for scene, drive in takes]
     clips, renderer = [], None
     for (scene, drive), end in zip(takes, ends, strict=True):

@@ -15,6 +15,7 @@ from tokendrive.tokenizers.controls import SPAN, control_tokens, fit_controls, s
 from tokendrive_data.batches import Batch
 from tokendrive_data.geometry import step_speeds
 
+POOLING_QUERIES = 4
 LOCAL_TOKENS = 4
 CONTROL_WIDTH = 8
 
@@ -38,12 +39,12 @@ class IntentConfig:
 class Prior(nn.Module):
     """p(z | memory): attention pooling, then an MLP. Each level is pooled apart, or the newest would drown the rest."""
 
-    def __init__(self, levels: Sequence[int], width: int, heads: int, latent: int) -> None:
+    def __init__(self, levels: Sequence[int], width: int, latent: int) -> None:
         super().__init__()
         self.levels = list(levels)
         self.norm = nn.LayerNorm(width)
-        self.queries = embedding(len(levels), heads, width)
-        self.values = nn.Linear(len(levels) * heads * width, width)
+        self.queries = embedding(len(levels), POOLING_QUERIES, width)
+        self.values = nn.Linear(len(levels) * POOLING_QUERIES * width, width)
         self.mlp = mlp(width, 2 * width, 2 * latent)
 
     def forward(self, memory: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,7 +93,7 @@ class Intent(nn.Module):
         """`levels` are the token counts of the memory's levels, oldest first."""
         super().__init__()
         self.config, self.dt = config, dt
-        self.prior = Prior(levels, width, heads, config.width)
+        self.prior = Prior(levels, width, config.width)
         self.posterior = Posterior(config, steps, width, heads, discrete)
         self.codebook = embedding(config.codes, config.width, std=0.05)
         self.project = nn.Linear(config.width, width)

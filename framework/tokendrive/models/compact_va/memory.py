@@ -35,9 +35,9 @@ class MotionEmbedding(nn.Module):
 
     frequencies: Tensor
 
-    def __init__(self, steps: int, dt: float, width: int) -> None:
+    def __init__(self, steps: int, dt: float, width: int, turns: bool = True) -> None:
         super().__init__()
-        frequencies = torch.tensor([[1.0], [1.0], [10.0]]) * torch.tensor([0.04, 0.15, 0.5, 1.5]) / dt
+        frequencies = torch.tensor([[1.0], [1.0 * turns], [10.0 * turns]]) * torch.tensor([0.04, 0.15, 0.5, 1.5]) / dt
         self.register_buffer("frequencies", frequencies, False)
         self.mlp = mlp(steps * 2 * frequencies.numel(), 2 * width, width)
 

@@ -25,6 +25,7 @@ class CompactVAConfig(PlannerConfig):
     variant: Literal["short", "sparse", "dense", "compressed", "discrete", "continuous"] = "discrete"
     command: bool = False
     history_steps: int = 4  # the ego history token spans this many of memory.frame_dt
+    history_turns: bool = True  # false hides its steering, which a planner otherwise copies in place of seeing the road
     encoder: EncoderConfig = field(default_factory=EncoderConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
     intent: IntentConfig = field(default_factory=IntentConfig)
@@ -56,7 +57,7 @@ class CompactVA(Planner):
         self.tokenizer.requires_grad_(False)
         levels, stride = config.variant_memory()
         self.memory = Memory(levels, config.encoder, len(cameras), width, heads, stride)
-        self.history = MotionEmbedding(config.history_steps, frame_dt, width)
+        self.history = MotionEmbedding(config.history_steps, frame_dt, width, config.history_turns)
         self.commands = embedding(len(Command), width, std=0.2) if config.command else None
         self.intent = None
         if config.variant in ("discrete", "continuous"):
@@ -75,6 +76,7 @@ class CompactVA(Planner):
 
     def prepare(self, windows: Windows) -> None:
         self.memory.encoder.load_pretrained()
+        self.backbone.start_alike(dict.fromkeys(("speed", "steering"), 2 * self.tokenizer.fsq.implicit_codebook.cpu()))
 
     def prompt(self, memory: Prefix, intent: Tensor | None, batch: Batch) -> Prefix:
         tail = [] if intent is None else [intent]

@@ -3,7 +3,6 @@
 An action leads from the scene before it to the scene after it, so a prompt ends at the present scene.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -92,16 +91,10 @@ class WorldModel(Planner):
         if self.context.memory:
             self.context.memory.encoder.load_pretrained()
         # Neighbouring codes start alike, and so does one place in every frame. It saves learning each on its own.
-        backbone, random = self.backbone, torch.Generator().manual_seed(0)
+        backbone = self.backbone
         coordinates = {name: 4 * x for name, x in self.actions.coordinates().items()}
         coordinates |= {"scene": 1.5 * self.tokenizer.quantizer.codebook.cpu()} if self.config.scenes else {}
-        for name, x in coordinates.items():
-            frequencies, phases = torch.randn(x.shape[1] + 1, backbone.head.shape[1], generator=random).split(
-                x.shape[1]
-            )
-            features = (x @ frequencies + math.tau * phases).sin().to(backbone.head.device)
-            backbone.table[backbone.layout.vocabulary[name]].mul_(0.25).add_(0.3 * features)
-            backbone.head[backbone.layout.vocabulary[name]].mul_(0.25).add_(0.03 * features)
+        backbone.start_alike(coordinates)
         if backbone.places is not None:
             places = backbone.places.view(self.frames, self.per_frame, -1)
             places.copy_(places[:1] + places[:, -1:] / 2)
