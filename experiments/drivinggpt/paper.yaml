@@ -14,7 +14,7 @@ tokenizer: {max_steps: 100000, batch_size: 16, micro_batch: 4, lr: 2e-4, warmup_
 trainer:
   max_steps: 100000
   batch_size: 16
-  micro_batch: 2
+  micro_batch: 8
   lr: 1e-4
   warmup_steps: 1000
   val_every: 5000

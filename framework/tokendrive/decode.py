@@ -11,6 +11,7 @@ from torch import Tensor
 from tokendrive.config import Sampling
 from tokendrive.nn.cache import KVCache
 from tokendrive.nn.noise import uniform
+from tokendrive.precision import product_dtype
 from tokendrive.sequence import Prefix, TokenModel
 
 UNKNOWN = -1
@@ -117,7 +118,7 @@ def generate(
     end = tokens.shape[1]
     draws = dict.fromkeys(layout.vocabulary, draw) if isinstance(draw, Draw) else dict(draw)
     x, positions, layout_positions = model.sequence(prefix, model.embed(tokens[:, :given], slice(given)))
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else x.dtype
+    dtype = product_dtype(x)
 
     graphs = device.type == "cuda" and model.transformer.graphable
     shape = (x.shape, end - given, dtype, draws, model.head.data_ptr())

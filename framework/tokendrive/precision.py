@@ -41,6 +41,11 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
     return native_bf16(device) if precision == "auto" else precision == "bf16-mixed"
 
 
+def product_dtype(x: torch.Tensor) -> torch.dtype:
+    """The type of a matrix product of `x`."""
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
 @contextmanager
 def full_precision() -> Iterator[None]:
     """For geometry and quantisers. It also decorates functions."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tokendrive.config import at_least, require
 from tokendrive.nn.moe import MoE
+from tokendrive.precision import product_dtype
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries, keys and values [batch, heads, tokens, head width]
 
@@ -82,7 +83,7 @@ class Block(Layer):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, last: int = 0) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, self.head_width))  # [batch, tokens, heads, width]
         qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], 2)
-        qk = torch.addcmul(qk * cos, qk.roll(self.head_width // 2, -1), sin).to(v.dtype)
+        qk = torch.addcmul(qk * cos, qk.unflatten(-1, (2, -1)).flip(-2).flatten(-2), sin)
         q, k = qk.transpose(1, 2).split([self.heads, self.kv_heads], 1)
         attended = attend(q, k, v.transpose(1, 2)).transpose(1, 2).flatten(2)
         if last:
@@ -115,7 +116,7 @@ class Transformer(nn.Module):
         `attend` may be given layer by layer, as a cache does.
         """
         angles = positions[:, None, None] * self.frequencies  # float32: autocast lowers only matrix products
-        cos, sin = angles.cos(), angles.sin() * self.signs
+        cos, sin = angles.cos().to(product_dtype(x)), (angles.sin() * self.signs).to(product_dtype(x))
         for depth, block in enumerate(self.blocks):
             final = depth == len(self.blocks) - 1
             x = block(x, cos, sin, attend if callable(attend) else attend[depth], last if final else 0)

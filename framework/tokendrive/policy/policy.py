@@ -14,7 +14,7 @@ from tokendrive.nn.transformer import Layer
 from tokendrive.plan import Plan
 from tokendrive.policy.storage import find_policy, load_model, read_config
 from tokendrive.policy.stream import Stream
-from tokendrive.precision import inference, pick_device, uses_bf16
+from tokendrive.precision import inference, keep_freed_memory, pick_device, uses_bf16
 from tokendrive_data.batches import Batch, collate, inputs_of
 from tokendrive_data.options import DataOptions
 from tokendrive_data.window import Window
@@ -39,8 +39,7 @@ class Policy:
         require(kind in ("auto", "cpu", "cuda") and f"0{index}".isdecimal(), f"device={device}: use auto, cpu or cuda")
         where = pick_device(kind, int(index or 0))
         model, bf16 = load_model(folder, config).to(where), uses_bf16(precision, where)
-        if bf16:
-            store_in_bf16(model)
+        store_for_planning(model, bf16)
         return cls(model, where, bf16, config["data"])
 
     def plan(self, window: Window, samples: int = 0, seed: int = 0, **sampling: Any) -> Plan:
@@ -84,10 +83,13 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     return {name: x.to(device, non_blocking=True) if isinstance(x, Tensor) else x for name, x in batch.items()}
 
 
-def store_in_bf16(model: nn.Module) -> None:
-    """Round the blocks' matrices once, as autocast would at every step."""
+def store_for_planning(model: nn.Module, bf16: bool) -> None:
+    """Round the blocks' matrices once, as autocast would at every step, or lay them out as a CPU reads them fastest."""
     for layer in model.modules():
-        if isinstance(layer, Layer):
-            for module in layer.modules():
-                if isinstance(module, nn.Linear):
-                    module.bfloat16()
+        for linear in layer.modules() if isinstance(layer, Layer) else ():
+            if isinstance(linear, nn.Linear):
+                if bf16:
+                    linear.bfloat16()
+                elif linear.weight.is_cpu:
+                    linear.weight.data = linear.weight.data.T.contiguous().T
+    keep_freed_memory()

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tokendrive.config import Experiment
 from tokendrive.nn.trainable import Trainable
-from tokendrive.precision import bf16_kernels
+from tokendrive.precision import bf16_kernels, keep_freed_memory
 from tokendrive.ranks import Ranks
 from tokendrive.train.checkpoint import LATEST, load_checkpoint
 from tokendrive.train.log import RunLog
@@ -43,7 +43,10 @@ def fit(
     data = ClipDataModule(catalog, model.spec, loading, schedule.val_windows)
     if not resumed:
         model.prepare(data.train)
-    accelerate(model, config.trainer.compile, config.trainer.activation_checkpointing)
+    worth_compiling = ranks.device.type == "cuda" and schedule.max_steps >= 2000
+    compiled = {"auto": worth_compiling, "true": True, "false": False}[config.trainer.compile]
+    accelerate(model, compiled, config.trainer.activation_checkpointing)
+    keep_freed_memory()
     module = StageModule(model.train(), schedule, config.seed, resumed)
     data.start = module.start * schedule.batch_size
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

@@ -46,7 +46,7 @@ def flops_per_window(model: Trainable, batch: Batch, bf16: bool = False) -> floa
     few = {name: value[:COUNTED_WINDOWS] for name, value in batch.items()}
     gpus = [few["number"].device] if few["number"].is_cuda else []
     try:
-        plain = copy.deepcopy(model)
+        plain = copy.deepcopy(model, {id(buffer): buffer.detach().clone() for buffer in model.buffers()})
         for module in plain.modules():
             vars(module).pop("forward", None)  # compiled, or recomputing its activations
         with torch.random.fork_rng(gpus), counter:

@@ -30,6 +30,8 @@ def accelerate(model: nn.Module, compiled: bool, checkpointed: bool) -> None:
     def choose(layer: Layer, plain: Callable[..., Any], fast: Callable[..., Any], *args: Any) -> Any:
         return (fast if layer.training else plain)(*args)
 
+    if compiled:  # one function serves blocks of many shapes, such as the Q-former's levels
+        torch._dynamo.config.recompile_limit = 64
     for layer in model.modules():
         if isinstance(layer, Layer) and (compiled or checkpointed) and "forward" not in vars(layer):
             fast = torch.compile(layer.forward, dynamic=False) if compiled else layer.forward

@@ -1,0 +1,68 @@
+"""`loader`: windows of 40 images at 448x280 from 20 s clips at 10 Hz, on one core, from the page cache."""
+
+import io
+import itertools
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import webdataset
+from PIL import Image
+
+from benchmarks.timing import in_turn, result
+from tokendrive.precision import keep_freed_memory
+from tokendrive_data.build import BuildOptions, build_dataset
+from tokendrive_data.clip import Camera, Clip, last_at
+from tokendrive_data.images import encode_jpeg, resize
+from tokendrive_data.loaders import Loading
+from tokendrive_data.options import DataOptions
+from tokendrive_data.window import WindowSpec
+from tokendrive_data.windows import Catalog
+
+CLIPS, BATCH, TIMES = 24, 4, np.arange(200) * 0.1
+SPEC = WindowSpec(cameras=("a", "b"), size=(448, 280), frame_times=tuple(np.arange(-19, 1) * 0.25))
+
+
+def _clip(seed):
+    """Noise at every scale, which makes JPEG files of about the size of a road scene's: 30 KB."""
+    rng = np.random.default_rng(seed)
+    octaves = [resize(rng.integers(0, 256, (3 * n, 10 * n, 3), np.uint8), 900, 280) / n**0.9 for n in (1, 4, 16, 64)]
+    wide = (sum(octaves) / 1.5).astype(np.uint8)
+    cameras = {
+        name: Camera(TIMES, [encode_jpeg(wide[:, 200 * k + i :][:, :448]) for i in range(200)])
+        for k, name in enumerate("ab")
+    }
+    yield Clip(str(seed), TIMES, np.c_[TIMES, 0 * TIMES, 0 * TIMES], cameras, split="train", marks={"now": 5.0})
+
+
+def _pillow(sample):
+    picked = last_at(TIMES, np.add(5.0, SPEC.frame_times))
+    return np.array(
+        [[np.asarray(Image.open(io.BytesIO(sample[f"cam{k}.{i:06d}.jpg"]))) for k in (0, 1)] for i in picked]
+    )
+
+
+def loader(device, bf16):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    keep_freed_memory()  # as in training, and for both sides
+    with tempfile.TemporaryDirectory() as folder:
+        build_dataset(
+            Path(folder), "benchmark", {str(k): partial(_clip, k) for k in range(CLIPS)}, BuildOptions(workers=1)
+        )
+        options = DataOptions(folder)
+        windows = Catalog(options).windows(SPEC, "train", "marks")
+        stock = webdataset.WebDataset(sorted(map(str, Path(folder).glob("*.tar"))), shardshuffle=False).map(_pillow)
+        assert np.abs(next(iter(stock)).astype(int) - windows[0].frames).mean() < 1, "the pixels differ"
+        loaders = {
+            "ours": Loading(BATCH).training(windows, options),
+            "stock": torch.utils.data.DataLoader(stock, BATCH),
+        }
+        works = {
+            name: lambda it=it: sum(1 for _ in itertools.islice(it, CLIPS // BATCH)) for name, it in loaders.items()
+        }
+        times = in_turn(works, 5)
+    torch.set_num_threads(threads)
+    return result(CLIPS / times["ours"], CLIPS / times["stock"], "windows/s")
