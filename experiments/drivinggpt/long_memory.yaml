@@ -6,4 +6,4 @@ model:
   memory: {frame_dt: 0.25, steps: [4, 5, 11], ratios: [1, 4, 8], layers: 1}
   intent: {control_bins: 256, distance_weight: 1}
 data: {train_windows: marks}
-trainer: {lr: 1e-3}
+trainer: {max_steps: 1500, lr: 1e-3, val_every: 500}
