@@ -41,6 +41,8 @@ def read_manifest(store: Store) -> Manifest:
             f"{store.path} is not a dataset: it has no {MANIFEST}. "
             "Make one with `tokendrive data import` or `tokendrive data generate`."
         ) from None
+    except OSError as error:
+        raise UserError(f"cannot read {store.path}/{MANIFEST}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{store.path}/{MANIFEST} is damaged ({error!r}). Copy or import the dataset again.") from None
     if version != FORMAT_VERSION:
@@ -110,6 +112,8 @@ def _index(store: Store, shard: str, digest: str) -> np.ndarray:
             data = file.read()
     except FileNotFoundError:
         data = b""
+    except OSError as error:
+        raise UserError(f"cannot read {store.path}/{name}: {error.strerror}") from None
     if hashlib.sha256(data).hexdigest() != digest:
         raise UserError(f"index {store.path}/{name} is missing or corrupt. Copy or import the dataset again.")
     return np.load(io.BytesIO(data))

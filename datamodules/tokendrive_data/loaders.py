@@ -1,5 +1,6 @@
 """DataLoaders over a list of windows."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -23,6 +24,7 @@ def shield(_: int) -> None:
             pass
         os._exit(0)
 
+    gc.freeze()  # collecting the parent's objects would copy their pages, and free CUDA graphs in a fork
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):  # macOS lacks it

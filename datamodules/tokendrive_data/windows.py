@@ -72,6 +72,13 @@ class Windows:
         turns = (self.moments() * 0.6180339887498949) % 1
         limit = np.partition(turns, count)[count]
         kept = np.flatnonzero(turns < limit) if limit > turns.min() else np.flatnonzero(turns == limit)[:count]
+        return self.subset(kept)
+
+    def among(self, others: "Windows") -> np.ndarray:
+        """Whether each window is in that list too."""
+        return np.isin(moment_keys(self.clips, self.times), moment_keys(others.clips, others.times))
+
+    def subset(self, kept: np.ndarray) -> "Windows":
         subset = copy.copy(self)
         subset.clips, subset.times = self.clips[kept], self.times[kept]
         return subset
@@ -120,6 +127,15 @@ class Catalog:
             if name not in known:
                 raise UserError(f"data.cameras: {self.options.path} has no camera {name!r}. It has {known}.")
         return tuple(wanted)
+
+    def marks_left_out(self, windows: Windows, split: str) -> Windows:
+        """The marks that lack the history or the future to be among these windows. Their futures are not real."""
+        lenient = copy.copy(self)
+        lenient.options = replace(self.options, history_s=0, stop_and_go=False)
+        every = lenient.windows(replace(windows.spec, steps=0), split, "marks")
+        every.spec = windows.spec
+        marked = np.array([clip["marks"] is not None for _, clip in self._entries()])
+        return every.subset(marked[every.clips] & ~every.among(windows) & (not self.options.stop_and_go))
 
     @without_gc()
     def windows(self, spec: WindowSpec, split: str, select: Literal["marks", "grid"]) -> Windows:

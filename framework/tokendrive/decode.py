@@ -91,7 +91,12 @@ class _Decoder:
         advance()
         self.graphs[name] = torch.cuda.CUDAGraph()
         autocast = torch.autocast("cuda", torch.bfloat16, torch.is_autocast_enabled("cuda"), cache_enabled=False)
-        with torch.cuda.graph(self.graphs[name], capture_error_mode="thread_local"), autocast:
+        stream = torch.cuda.Stream(self.step.device)  # torch's own is on whichever GPU first recorded a graph
+        with (
+            torch.cuda.device(self.step.device),
+            torch.cuda.graph(self.graphs[name], None, stream, "thread_local"),
+            autocast,
+        ):
             advance()
 
 

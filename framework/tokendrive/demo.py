@@ -7,8 +7,10 @@ from tokendrive.evaluate.results import Evaluation, row_plan
 from tokendrive.evaluate.run import evaluate
 from tokendrive.experiment import load_experiment
 from tokendrive.report.pictures import twin_picture
+from tokendrive.settings import parse_overrides
 from tokendrive.train.stages import train
 from tokendrive_data.dataset import Dataset
+from tokendrive_data.errors import UserError
 from tokendrive_data.files import atomic_write
 from tokendrive_data.manifest import MANIFEST
 from tokendrive_data.progress import say
@@ -25,14 +27,19 @@ def demo(out: Path, clips: int, overrides: Sequence[str] = ()) -> dict[str, Eval
     configs = {}
     for name, (title, variant) in RUNS.items():
         places = {"data.path": str(data), "run.dir": str(out / name), "run.shared_dir": str(out / "shared")}
-        settings = {**places, "model.variant": variant, "wandb.group": "demo"}
+        settings = {**places, "model.variant": variant}
+        for key in settings.keys() & parse_overrides(overrides)[1].keys():
+            raise UserError(f"the demo sets {key} itself")
         configs[title] = load_experiment("compact_va/small", overrides, ("the demo", settings))
-    say(f"[1/3] Generating {clips} four-way stops, in pairs that differ only in who came first")
-    if not (data / MANIFEST).exists():
+    if (data / MANIFEST).exists():
+        say(f"[1/3] Using the four-way stops in {data}")
+    else:
+        say(f"[1/3] Generating {clips} four-way stops, in pairs that differ only in who came first")
         generate(data, WorldOptions(clips=clips, scenarios=["four_way_stop"], until="decision"))
     for number, (title, config) in enumerate(configs.items(), 2):
         say(f"\n[{number}/3] Training and scoring: {title}")
-        evaluations[title] = evaluate(train(config), ["metrics.scene=false"])
+        hardware = [f"trainer.{key}={getattr(config.trainer, key)}" for key in ("accelerator", "precision")]
+        evaluations[title] = evaluate(train(config), ["metrics.scene=false", *hardware])
     _draw_first_pair(data, evaluations, out / PICTURE)
     return evaluations
 

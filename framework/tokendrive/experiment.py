@@ -16,6 +16,8 @@ def _layers(file: Path, seen: tuple[Path, ...] = ()) -> list[Layer]:
     """A file's `base` comes before it."""
     require(file.resolve() not in seen, f"{file} is its own base")
     values = dict(flatten(read_yaml(file)))
+    if seen and values.get("provenance.data_hash"):  # an experiment based on a run is not that run
+        values.pop("run.dir", None)
     base = values.pop("base", None)
     below = _layers(find_yaml(str(base), beside=file.parent), (*seen, file.resolve())) if base else []
     return [*below, (str(file), values)]
@@ -40,6 +42,8 @@ def load_experiment(name: str | Path, overrides: Iterable[str] = (), *extra: Lay
     planner.check_stages(config.model, config.stages)
     if config.data.path and "://" not in config.data.path:
         config.data.path = str(Path(config.data.path).expanduser().absolute())
+    if config.run.shared_dir:
+        config.run.shared_dir = str(Path(config.run.shared_dir).expanduser().absolute())
     default = file.stem if Path(name).is_file() else str(name).replace("/", "-")
     config.run.dir = str(Path(config.run.dir or f"runs/{default}").expanduser().absolute())
     return config

@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from tokendrive.config import require
-from tokendrive.evaluate.run import held_out
+from tokendrive.evaluate.run import held_out, reading
 from tokendrive.models.world_model.model import WorldModel
 from tokendrive.policy.policy import Policy, to_device
 from tokendrive.precision import inference
@@ -93,7 +93,9 @@ def film(source: str | Path, out: Path, given: Layer) -> dict[str, Any]:
     policy = Policy.load(source)
     model, spec = world_model(policy), policy.spec
     options = merge(ImagineOptions(held_out(policy.data, given)), given)
-    windows = Catalog(options.data).windows(spec, options.data.split, options.data.eval_windows).require()
+    catalog = Catalog(options.data)
+    spec = reading(spec, policy.data, catalog)
+    windows = catalog.windows(spec, options.data.split, options.data.eval_windows).require()
     window = windows.with_scene(windows.find(options.window))
     clip = window.clip
     assert clip is not None
@@ -105,7 +107,7 @@ def film(source: str | Path, out: Path, given: Layer) -> dict[str, Any]:
     offsets = spec.dt * np.arange(1 - history, steps + 1)
     end = clip.times[-1] if bev else min(clip.cameras[name].times[-1] for name in spec.cameras)
     times = window.time + offsets[: history + int((window.time + offsets[history:] <= end + EPS).sum())]
-    truth = bev_at(clip, times, bev) if bev else frames_at(clip, times, model.scene_spec)
+    truth = bev_at(clip, times, bev) if bev else frames_at(clip, times, replace(model.scene_spec, cameras=spec.cameras))
     true, made = (model.tokenizer.rgb(torch.from_numpy(scenes)[None])[0] for scenes in (truth, imagined.scenes))
     pictures = []
     for offset, left, right in zip_longest(offsets, [*true[:history], *made], true):

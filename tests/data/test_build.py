@@ -7,8 +7,8 @@ from functools import partial
 from multiprocessing.connection import wait
 
 import pytest
-
 from drives import build, make_clip
+
 from tokendrive_data.build import BuildOptions, Skip, build_dataset
 from tokendrive_data.check import check_dataset
 from tokendrive_data.clip import LazyFrames

@@ -3,9 +3,9 @@ import math
 
 import numpy as np
 import pytest
-
 from commands import invoke, invoke_json, run
 from drives import arc, build, make_clip
+
 from tokendrive_data.check import check_dataset
 from tokendrive_data.clip import Clip
 

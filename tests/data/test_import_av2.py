@@ -4,9 +4,9 @@ import math
 import numpy as np
 import pyarrow as pa
 import pytest
+from drives import imported, numbers, save_image
 from pyarrow import feather, parquet
 
-from drives import imported, numbers, save_image
 from tokendrive_data.check import check_dataset
 from tokendrive_data.clip import Kind
 from tokendrive_data.errors import UserError

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-
 from drives import arc, imported, numbers, save_image
+
 from tokendrive_data.check import check_dataset
 from tokendrive_data.errors import UserError
 from tokendrive_data.geometry import to_world

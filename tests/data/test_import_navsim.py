@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import shapely
 import yaml
+from drives import imported, numbers, save_image
 from scipy.spatial.transform import Rotation
 
-from drives import imported, numbers, save_image
 from tokendrive_data.clip import Command, Kind
 from tokendrive_data.errors import UserError
 from tokendrive_data.importers.navsim import CAMERAS, FILTERS, LOG_SPLITS

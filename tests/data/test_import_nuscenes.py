@@ -4,8 +4,8 @@ import math
 import numpy as np
 import pytest
 import shapely
-
 from drives import imported, numbers, save_image
+
 from tokendrive_data.check import check_dataset
 from tokendrive_data.clip import Kind
 from tokendrive_data.draw import project

@@ -6,9 +6,9 @@ from zipfile import ZipFile
 import numpy as np
 import pyarrow as pa
 import pytest
+from drives import arc, imported, numbers, save_video
 from pyarrow import parquet
 
-from drives import arc, imported, numbers, save_video
 from tokendrive_data.clip import Body
 from tokendrive_data.errors import UserError
 

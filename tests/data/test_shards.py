@@ -4,8 +4,8 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 import webdataset
-
 from drives import arc, build, make_clip, numbers
+
 from tokendrive_data.clip import Agents, Body, Camera, RoadMap, last_at
 from tokendrive_data.dataset import Dataset
 from tokendrive_data.errors import UserError

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
+from commands import invoke
+from drives import build, make_clip, picture
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from PIL import Image
 
-from commands import invoke
-from drives import build, make_clip, picture
 from tokendrive_data.clip import Agents, Camera, Kind
 from tokendrive_data.draw import KIND_COLORS, PATH_COLORS, draw_bev, draw_camera, project
 from tokendrive_data.errors import UserError

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import shapely
 import simplejpeg
-
 from commands import invoke, invoke_json
+
 from tokendrive_data.clip import Command
 from tokendrive_data.dataset import Dataset
 from tokendrive_data.errors import UserError

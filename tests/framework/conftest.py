@@ -1,7 +1,6 @@
 import sys
 
 import pytest
-
 from commands import invoke
 from jobs import OWN_MODEL, settings
 

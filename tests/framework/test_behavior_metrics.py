@@ -5,8 +5,8 @@ from itertools import groupby
 import numpy as np
 import pytest
 import torch
-
 from scoring import drive, path, plan, score
+
 from tokendrive.evaluate.scores import score_windows
 from tokendrive.metrics import (
     BehaviorMetrics,

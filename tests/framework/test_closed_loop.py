@@ -4,8 +4,8 @@ from functools import cache
 import av
 import numpy as np
 import pytest
-
 from commands import invoke, invoke_json
+
 from tokendrive.closed_loop import DriveOptions, drive, drive_scene, follow
 from tokendrive.plan import Plan
 from tokendrive.video import write_video

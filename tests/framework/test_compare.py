@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy import stats
-
 from commands import invoke, invoke_json
+from scipy import stats
 from scoring import drive, evaluation, path
+
 from tokendrive.report import bootstrap
 from tokendrive.report.bootstrap import estimate
 from tokendrive.report.compare import compare

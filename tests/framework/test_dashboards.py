@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import yaml
-
 from commands import invoke
 from jobs import assert_same_weights, settings
+
 from tokendrive.experiment import load_experiment
 from tokendrive.interrupt import Interrupted
 from tokendrive.launch.workspace import workspace

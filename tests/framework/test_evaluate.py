@@ -1,5 +1,8 @@
+import json
+import shutil
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from commands import invoke, invoke_json
 
 from tokendrive import Policy
 from tokendrive.evaluate.results import Evaluation
+from tokendrive_data.build import BuildOptions, build_dataset
 from tokendrive_data.clip import Clip
 from tokendrive_data.errors import UserError
 
@@ -95,3 +99,33 @@ def test_a_window_cut_for_another_model_is_refused(trained, world):
     window.frames = window.frames[1:]
     with pytest.raises(UserError, match=r"window.frames is uint8 \(19,.*policy.spec"):
         policy.plan(window)
+
+
+def test_marks_too_near_an_end_are_reported_and_still_get_a_navsim_plan(tmp_path):
+    times = np.arange(30) * 0.5
+    marks = {"first": 0.5, "whole": 4.0, "last": 9.5}
+    clip = Clip("a", times, np.c_[4 * times, 0 * times, 0 * times], split="val", marks=marks)
+    build_dataset(tmp_path / "data", "navsim", {"a": partial(iter, [clip])}, BuildOptions(workers=1))
+    summary = invoke_json("eval", "constant-velocity", f"data.path={tmp_path}/data", f"out={tmp_path}/out")
+    assert summary["windows"] == 1
+    assert summary["caveats"][0].startswith("2 of the dataset's marked times")
+    plans = json.loads((tmp_path / "out/navsim_trajectories.json").read_text())["poses"]
+    assert {token: poses[-1][0] for token, poses in plans.items()} == pytest.approx(dict.fromkeys(marks, 16), abs=0.01)
+
+
+def test_an_evaluation_of_earlier_weights_says_so(trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
+    invoke("eval", run, *QUICK, "max_windows=2")
+    assert Evaluation.load(run).summary()["caveats"] == []
+    config = run / "policy/config.json"
+    config.write_text(config.read_text().replace('"planner": 10', '"planner": 20'))
+    assert "trained on since" in Evaluation.load(run).summary()["caveats"][0]
+
+
+def test_a_report_shows_a_figure_that_no_one_window_has(trained, tmp_path):
+    invoke("eval", trained, *QUICK, "data.split=all", f"out={tmp_path}")
+    evaluation = Evaluation.load(tmp_path)
+    evaluation.about["overall"] = {"dinov2_frechet": (12.5, 4)}
+    evaluation.save(tmp_path)
+    invoke("report", tmp_path, "--worst", 0)
+    assert "<dt>dinov2_frechet</dt><dd>12.5</dd>" in (tmp_path / "report.html").read_text()

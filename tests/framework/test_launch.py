@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from commands import invoke
 from jobs import assert_same_weights, settings
+
 from tokendrive.config import Provenance
 from tokendrive.experiment import load_experiment
 from tokendrive.launch import job, local, snapshot

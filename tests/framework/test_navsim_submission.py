@@ -7,8 +7,8 @@ import sys
 
 import numpy as np
 import pytest
-
 from scoring import drive, evaluation
+
 from tokendrive.evaluate.navsim_submission import SPLITS
 from tokendrive_data.window import WindowSpec
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from commands import command, invoke
 from jobs import assert_same_weights, free_port, settings, wait_for
+
 from tokendrive import interrupt, ranks
 from tokendrive.config import Hardware
 from tokendrive.train import supervisor

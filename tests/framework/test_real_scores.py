@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-
 from scoring import evaluation
+
 from tokendrive.metrics.names import BEHAVIOR
 from tokendrive_data.dataset import Dataset
 from tokendrive_data.geometry import find_stops

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from commands import invoke
 from matplotlib.text import Text
 from PIL import Image
-
-from commands import invoke
 from scoring import evaluation, path, plan
+
 from tokendrive.report.curves import read_curves
 from tokendrive.report.page import worst_rows
 from tokendrive.report.pictures import plan_picture, twin_picture

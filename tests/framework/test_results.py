@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-
 from scoring import drive, evaluation, path
+
 from tokendrive.evaluate.results import Evaluation, row_plan
 from tokendrive_data.errors import UserError
 

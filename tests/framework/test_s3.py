@@ -8,9 +8,9 @@ import subprocess
 import threading
 
 import pytest
-
 from commands import invoke
 from jobs import assert_same_weights, free_port, settings, wait_for
+
 from tokendrive.interrupt import Interrupted
 from tokendrive.train.log import RunLog
 from tokendrive_data import store

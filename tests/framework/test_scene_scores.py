@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
-
 from scoring import drive, path, score
+
 from tokendrive.metrics import NAMES
 from tokendrive.metrics.comfort import COMFORT_BOUNDS, comfort_signals, is_comfortable
 from tokendrive.metrics.names import DRIVING

@@ -77,5 +77,6 @@ def test_a_bad_file_is_named(tmp_path, text, message):
 
 
 def test_help_imports_no_heavy_library():
-    script = "import sys, tokendrive.cli; print(*{'torch', 'av', 'wandb', 'matplotlib', 'scipy', 'pyarrow'} & set(sys.modules))"
+    heavy = {"torch", "av", "wandb", "matplotlib", "scipy", "pyarrow"}
+    script = f"import sys, tokendrive.cli; print(*{heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.strip() == b""

@@ -7,9 +7,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-
 from commands import invoke, invoke_json
 from jobs import assert_same_weights, settings, wait_for
+
 from tokendrive.train.checkpoint import load_checkpoint
 from tokendrive_data.errors import UserError
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
 from commands import invoke, invoke_json
 from jobs import assert_same_weights, settings
+
 from tokendrive.experiment import load_experiment
 from tokendrive.launch.sweep import plan_sweep
 from tokendrive.launch.sweep_file import read_sweep

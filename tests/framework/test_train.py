@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -42,7 +43,7 @@ def test_two_ranks_equal_one_and_count_each_validation_window_once(tmp_path):
     invoke(*arguments(data, tmp_path / "two", *five, "trainer.devices=2", "trainer.micro_batch=2"))
     one, two = weights(tmp_path / "one"), weights(tmp_path / "two")
     assert "intent.codebook" in one
-    torch.testing.assert_close(one, two, atol=2e-4, rtol=0)  # one step moves a weight by 2e-3
+    torch.testing.assert_close(one, two, atol=2e-4, rtol=0)  # one step moves a weight by 1e-3
     for a, b in zip(rows(tmp_path / "one"), rows(tmp_path / "two"), strict=True):
         same = [name for name in a if name.startswith(("train/", "val", "codes/"))]
         assert [b[name] for name in same] == pytest.approx([a[name] for name in same], rel=1e-3, abs=1e-4)
@@ -95,7 +96,7 @@ def test_the_offline_wandb_run_holds_the_metrics_and_pictures(trained):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("trainer.lr=0.1", r"trainer.lr was 0.002 and is 0.1"),
+        ("trainer.lr=0.1", r"trainer.lr was 0.001 and is 0.1"),
         ("model.variant=short", "model.variant was discrete"),
         ("trainer.max_step=5", "no setting trainer.max_step. Did you mean"),
         ("data.path={other}", "other data"),
@@ -142,3 +143,49 @@ def test_the_learning_rate_warms_up_and_decays_to_its_floor():
 @pytest.mark.parametrize(("limit", "ranks", "expected"), [(0, 2, (12, 1)), (5, 2, (4, 3)), (100, 3, (8, 1))])
 def test_accumulation_follows_from_the_global_batch(limit, ranks, expected):
     assert Schedule(batch_size=24, micro_batch=limit).split(ranks) == expected
+
+
+def test_a_users_own_config_file_is_not_overwritten(world, tmp_path):
+    (tmp_path / "config.yaml").write_text("base: compact_va/smoke  # mine\n")
+    with pytest.raises(UserError, match="not empty and is not a run"):
+        invoke("train", tmp_path / "config.yaml", f"data.path={world}", f"run.dir={tmp_path}")
+    assert "# mine" in (tmp_path / "config.yaml").read_text()
+
+
+def test_a_finished_run_keeps_its_commit_and_refuses_a_lower_limit(world, trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
+    (run / "config.yaml").write_text(re.sub(r"commit: [^,]*,", "commit: earlier,", (run / "config.yaml").read_text()))
+    invoke(*arguments(world, run))
+    assert json.loads((run / "policy/config.json").read_text())["about"]["commit"] == "earlier"
+    with pytest.raises(UserError, match=r"at step 10, past trainer\.max_steps"):
+        invoke(*arguments(world, run, "trainer.max_steps=5"))
+
+
+def test_missing_pretrained_weights_are_found_before_any_stage(world, tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(b"half a file")
+    with pytest.raises(UserError, match="cannot load DINOv2 weights"):
+        invoke(
+            "train",
+            "compact_va/dinov2",
+            f"data.path={world}",
+            f"run.dir={tmp_path}/run",
+            f"model.encoder.weights={tmp_path}",
+        )
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_failed_validation_loses_no_step_and_an_unbegun_schedule_may_change(world, tmp_path, monkeypatch):
+    def broken(*_):
+        raise UserError("a corrupt frame")
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="corrupt"):
+        patch.setattr("tokendrive.train.supervisor.validate", broken)
+        invoke(*arguments(world, tmp_path, "tokenizer.val_every=7"))
+    assert load_checkpoint(tmp_path / "checkpoints/tokenizer/latest.ckpt")["step"] == 7
+    invoke(*arguments(world, tmp_path, "trainer.lr=0.004", "trainer.max_steps=2"))
+    assert rows(tmp_path)[0]["train/lr"] == pytest.approx(0.004)
+
+
+def test_a_diverging_tokenizer_is_named_too(world, tmp_path):
+    with pytest.raises(UserError, match="tokenizer loss or its gradient is not finite"):
+        invoke(*arguments(world, tmp_path, "tokenizer.lr=1e30", "model.tokenizer.levels=[8,5,5,5]"))

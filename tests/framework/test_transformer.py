@@ -1,14 +1,13 @@
 import pytest
 import torch
 
+from benchmarks.llama import as_llama
 from tokendrive.nn.dinov2 import Dinov2
 from tokendrive.nn.encoder import EncoderConfig, ImageEncoder
 from tokendrive.nn.noise import normal, uniform
 from tokendrive.nn.transformer import Transformer, TransformerConfig
 from tokendrive.precision import bf16_kernels
 from tokendrive_data.errors import UserError
-
-from benchmarks.llama import as_llama
 
 
 @pytest.mark.parametrize("kv_heads", [4, 2])

@@ -4,8 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-
 from builders import noisy_clip, random_model, wandering
+
 from tokendrive.config import Sampling
 from tokendrive.experiment import load_experiment
 from tokendrive.imagine import imagine, manoeuvre

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
-
 from builders import wandering
+
 from tokendrive.metrics.scenes import bev_scores, frechet_distance, image_scores
 from tokendrive.tokenizers.actions import CurvatureActions, CurvatureConfig, DeltaActions, DeltaConfig
 from tokendrive.tokenizers.scene import ImageConfig, ImageTokenizer, mirror_frames
@@ -106,3 +106,13 @@ def test_the_frechet_distance_equals_the_textbook_formula():
         first + second - 2 * scipy.linalg.sqrtm(first @ second)
     )
     assert frechet_distance(torch.tensor(a), torch.tensor(b)) == pytest.approx(expected.real)
+
+
+@pytest.mark.parametrize(
+    ("cameras", "order"),
+    [(("CAM_F0", "CAM_L0", "CAM_R0"), [0, 2, 1]), (("rear", "front"), [0, 1]), (("CAM_FRONT", "CAM_FRONT_LEFT"), None)],
+)
+def test_a_rig_can_be_mirrored_only_if_each_side_camera_has_its_opposite(cameras, order):
+    from tokendrive.tokenizers.scene import mirror_order
+
+    assert mirror_order(cameras) == order

@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
-
 from builders import noisy_clip, write
 from commands import invoke, invoke_json
+from safetensors.torch import load_file
+
 from tokendrive import Policy
 from tokendrive.config import Hardware
 from tokendrive.experiment import load_experiment

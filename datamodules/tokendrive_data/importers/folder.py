@@ -83,7 +83,7 @@ def _cameras(folder: Path) -> dict[str, Path]:
                 raise UserError(f"both {cameras[name]} and {path} are the camera {name!r}. Rename or move one.")
         elif path.is_dir() and any(file.suffix.lower() in IMAGES + VIDEOS for file in path.glob("*/[!.]*")):
             raise UserError(f"{path} holds folders of frames. Put each camera's folder beside {POSES}.")
-    return cameras
+    return dict(sorted(cameras.items(), key=lambda camera: "front" not in camera[0].lower()))  # models take the first
 
 
 def _read(name: str, folder: Path, split: str, options: Options) -> Iterator[Clip]:

@@ -1,11 +1,9 @@
 """A world model's futures under the logged actions, scored beside the present scene repeated."""
 
-import copy
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,10 +43,7 @@ def score_imagined(
 ) -> tuple[dict[Place, dict[str, float]], dict[str, tuple[float, int]]]:
     """The scores of some of the `planned` windows whose future is `filmed`, and figures over them all with counts."""
     model: Any = policy.model
-    wanted = set(places(planned))
-    kept, windows = np.array([place in wanted for place in places(filmed)], bool), copy.copy(filmed)
-    windows.clips, windows.times = filmed.clips[kept], filmed.times[kept]
-    windows, tokenizer = windows.at_most(options.windows), model.tokenizer
+    windows, tokenizer = filmed.subset(filmed.among(planned)).at_most(options.windows), model.tokenizer
     judge = _judge(options.dinov2, policy.device) if tokenizer.reads == "frames" and len(windows) else None
     judge = judge if all(ranks.gather(judge is not None)) else None
     scores: dict[Place, dict[str, float]] = defaultdict(dict)

@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ CAVEATS = {
     "command_from_future": "the command was read off the driven future, which leaks the answer",
     "privileged_input": "the planner read the logged map and boxes, which is privileged input",
     "training_data": "the policy was trained on these windows, so the figures say nothing of how it generalises",
+    "outdated": "the policy has trained on since, so run `tokendrive eval` again",
 }
 
 Row = dict[str, Any]
@@ -81,6 +82,8 @@ def caveats(about: Mapping[str, Any]) -> list[str]:
     """What must be said beside every figure of an evaluation."""
     intent = about.get("settings", {}).get("intent", "keep")
     altered = [] if intent == "keep" else [f"the intent token was altered (intent={intent})"]
+    if count := about.get("marks_left_out"):
+        altered.append(f"{count} of the dataset's marked times lack the history or the horizon, and were not scored")
     return [text for flag, text in CAVEATS.items() if about.get(flag)] + altered
 
 
@@ -101,6 +104,7 @@ class Evaluation:
     about: dict[str, Any]  # the policy, data and settings, and the flags in CAVEATS
     expected: int  # windows
     folder: Path | None = field(default=None, compare=False)  # where it was loaded from
+    unscored: list[Row] = field(default_factory=list, compare=False)  # only their plans count, for a submission
 
     def __post_init__(self) -> None:
         for (name, _), count in Counter(map(row_key, self.rows)).items():
@@ -151,7 +155,7 @@ class Evaluation:
     def navsim_trajectories(self) -> dict[str, list[list[float]]]:
         """NAVSIM's eight poses at 2 Hz, for each window that is at a token and planned for 4 s."""
         trajectories = {}
-        for row in self.rows:
+        for row in self.rows + self.unscored:
             if row["mark"] and len(row["plan"]) * row["dt"] > NAVSIM_TIMES[-1] - 1e-6:
                 poses = resample(np.array(row["plan"]), row["dt"], NAVSIM_TIMES)
                 poses[:, 2] = wrap(poses[:, 2])
@@ -163,6 +167,10 @@ class Evaluation:
         """From an evaluation folder, or from a run's newest evaluation."""
         folder = find_evaluation(Path(path))
         summary = _read_summary(folder)
+        with suppress(OSError, ValueError, KeyError, TypeError):  # a baseline has no policy, and a run may have gone
+            now = json.loads(Path(summary["about"]["policy"], "policy", "config.json").read_bytes())["about"]
+            if now["steps"] != summary["about"]["training"]["steps"]:
+                summary["about"]["outdated"] = True
         try:
             with (folder / WINDOWS).open("rb") as file:
                 return cls([json.loads(line) for line in file], summary["about"], summary["expected"], folder)

@@ -69,6 +69,14 @@ def held_out(data: DataOptions, given: Layer) -> DataOptions:
     return replace(data, split=data.split if data.split != "train" and "data.path" not in given[1] else "val")
 
 
+def reading(spec: WindowSpec, trained_on: DataOptions, catalog: Catalog) -> WindowSpec:
+    """With another `data.cameras`, those stand in for the cameras that a model was trained on."""
+    if not spec.cameras or catalog.options.cameras == trained_on.cameras:
+        return spec
+    require(len(catalog.cameras()) == len(spec.cameras), f"data.cameras: the policy reads {list(spec.cameras)}")
+    return replace(spec, cameras=catalog.cameras())
+
+
 def _evaluate(ranks: Ranks, name: str, config: EvalConfig, trained_on: dict[str, Any] | None) -> Evaluation:
     catalog, data = Catalog(config.data), config.data
     planner: Policy | Baseline
@@ -78,13 +86,12 @@ def _evaluate(ranks: Ranks, name: str, config: EvalConfig, trained_on: dict[str,
     else:
         planner = Policy.load(name, ranks.device, config.trainer.precision)
         spec = planner.spec
-        if spec.cameras and data.cameras != planner.data.cameras:  # others stand in for those it was trained on
-            require(len(catalog.cameras()) == len(spec.cameras), f"data.cameras: the policy reads {list(spec.cameras)}")
-            spec = replace(spec, cameras=catalog.cameras())
-    windows = catalog.windows(spec, data.split, data.eval_windows).require().at_most(config.max_windows)
-    about = _about(name, config, catalog, windows, planner, trained_on)
+    spec = reading(spec, trained_on["data"], catalog) if trained_on else spec
+    windows = catalog.windows(spec, data.split, data.eval_windows).require()
+    left_out, windows = catalog.marks_left_out(windows, data.split), windows.at_most(config.max_windows)
+    about = _about(name, config, catalog, windows, planner, trained_on) | {"marks_left_out": len(left_out)}
     if isinstance(planner, Baseline):
-        windows.spec = planner.spec
+        windows.spec = left_out.spec = planner.spec
 
     home = Path("runs", name) if name in BASELINES else Path(name).expanduser()
     label = hashlib.sha256(repr(about).encode()).hexdigest()[:8]
@@ -104,6 +111,8 @@ def _evaluate(ranks: Ranks, name: str, config: EvalConfig, trained_on: dict[str,
         scores, about["overall"] = score_imagined(planner, filmed, windows, config.imagined, ranks, loading)
         rows = [row | scores.get(place, {}) for row, place in zip(rows, places(windows), strict=True)]
     evaluation = Evaluation(rows, about, len(windows), folder)
+    if about["source"] == "navsim" and not config.max_windows:  # a submission needs a plan for every token
+        evaluation.unscored = _rows(ranks, planner, left_out, config)
     if ranks.rank == 0:
         evaluation.save(folder)
     ranks.barrier()

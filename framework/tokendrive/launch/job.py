@@ -127,6 +127,8 @@ class Job:
         if job := self.queued():
             raise UserError(f"job {job} is already queued or running for {self.home}. Wait for it, or `scancel {job}`.")
         snapshot(self.folder / "code", self._own_code())
+        for shared in {config.run.shared_dir for config in self.configs} - {""}:
+            Path(shared).mkdir(parents=True, exist_ok=True)  # a container can mount only what exists
         for name, text in {**files, SCRIPT: script}.items():
             write_bytes(self.folder / name, os.fsencode(text))
 

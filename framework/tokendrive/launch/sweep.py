@@ -11,7 +11,7 @@ from typing import Any
 
 from tokendrive import interrupt
 from tokendrive.config import Experiment, require
-from tokendrive.evaluate.run import EvalConfig, evaluate
+from tokendrive.evaluate.run import EvalConfig, evaluate, held_out, reading
 from tokendrive.experiment import as_yaml, load_experiment
 from tokendrive.launch.job import SCRIPT, Job, slug
 from tokendrive.launch.local import run_scripts
@@ -26,6 +26,7 @@ from tokendrive.train.stages import preflight, train
 from tokendrive_data.dataset import Dataset
 from tokendrive_data.errors import UserError
 from tokendrive_data.progress import say
+from tokendrive_data.windows import Catalog
 
 _UNSCORED = ("data.path", "data.workers", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 
@@ -59,9 +60,9 @@ class PlannedSweep:
                 if cell is not checked:  # its other runs differ only in their seed
                     checked, (catalog, model) = cell, preflight(config)
                     scoring = _scoring(config, run["eval"])
-                    catalog.options = scoring.data
-                    if scoring.data.path == config.data.path:
-                        catalog.windows(model.spec, scoring.data.split, scoring.data.eval_windows).require()
+                    scored_on = Catalog(scoring.data)
+                    spec = reading(model.spec, config.data, scored_on)
+                    scored_on.windows(spec, scoring.data.split, scoring.data.eval_windows).require()
                 check_run(config, catalog.dataset.digest)
         names = [run["name"] for _, run in left]
         return Job(self.home, self.cluster, [self.configs[name] for name in names], names) if left else None
@@ -100,7 +101,7 @@ def plan_sweep(name: str, profile: str = "local", overrides: Iterable[str] = ())
     _check_keys(sweep, given)
     home = Path(given.get("run.dir") or sweep.common.get("run.dir") or f"runs/sweep-{sweep.file.stem}")
     home = home.expanduser().absolute()
-    ours = (home / "launch").is_dir() and not (home / "config.yaml").exists()
+    ours = any(home.glob(f"launch/*/{PLAN}"))
     empty = not home.exists() or (home.is_dir() and all(path.name == LOCK for path in home.iterdir()))
     require(ours or empty, f"{home} is not empty and is not a sweep. Set another run.dir.")
 
@@ -142,7 +143,7 @@ def _folder(home: Path, cell: Cell, config: Experiment, data_digest: str) -> Pat
     deciding = {
         key: value
         for key, value in flatten(asdict(config))
-        if key in (*cell.settings, "trainer.max_steps") or not (is_free(key) or key == "run.shared_dir")
+        if key in (*cell.settings, "trainer.max_steps", "finetune.max_steps") or not is_free(key)
     }
     digest = _digest([deciding, data_digest])
     label = slug(" ".join(f"{key.rpartition('.')[2]} {as_text(value)}" for key, value in cell.settings.items()))
@@ -155,7 +156,7 @@ def _scoring(config: Experiment, changes: dict[str, Any]) -> EvalConfig:
     """How a run is evaluated: as it is validated, on the hardware that trained it."""
     settings = asdict(config)
     hardware = {key: settings["trainer"][key] for key in ("accelerator", "devices", "num_nodes", "precision")}
-    data = settings["data"] | {"split": "val" if config.data.split == "train" else config.data.split}
+    data = asdict(held_out(config.data, ("eval", dict(flatten(changes)))))
     taken = {"data": data, "trainer": hardware, "sampling": settings["sampling"], "metrics": settings["metrics"]}
     return merge(EvalConfig, ("the run", taken), ("eval", changes))
 

@@ -51,6 +51,7 @@ def results(home: Path, plan: Plan) -> dict[str, Any]:
     """The spread is the sample standard deviation over the seeds that have the metric."""
     cells: list[dict[str, Any]] = []
     caveats: dict[str, None] = {}
+    scored = set()
     for cell in plan["cells"]:
         runs, scores = [], []
         for run in cell["runs"]:
@@ -61,6 +62,8 @@ def results(home: Path, plan: Plan) -> dict[str, Any]:
                 summary = _summary(home / run["name"] / run["out"] / SUMMARY)
                 scores.append(summary["metrics"])
                 caveats |= dict.fromkeys(summary["caveats"])
+                spec = summary["about"]["spec"]
+                scored.add((summary["windows"], summary["about"]["data_digest"], spec["dt"], spec["steps"]))
         metrics = {}
         for name in NAMES:
             if values := [score[name] for score in scores if score.get(name) is not None]:
@@ -70,6 +73,8 @@ def results(home: Path, plan: Plan) -> dict[str, Any]:
         cells.append(
             {"cell": label, "settings": cell["settings"], "finished": len(scores), "runs": runs, "metrics": metrics}
         )
+    if len(scored) > 1:
+        caveats["the cells were scored on different windows or horizons, so their figures do not compare"] = None
     columns = plan["metrics"] or [name for name in USUAL if any(name in cell["metrics"] for cell in cells)]
     return {"format_version": FORMAT_VERSION, "columns": columns, "cells": cells, "caveats": list(caveats)}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -67,9 +68,9 @@ class Dinov2(nn.Module):
                 if "mask_token" not in name
             }
             self.load_state_dict(weights)
-        except (OSError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise UserError(
-                f"cannot load DINOv2 weights from {source}: {str(error).splitlines()[0]} "
+                f"cannot load DINOv2 weights from {source}: {' '.join(str(error).split())[:200]} "
                 "Without a network, name a folder that holds its model.safetensors."
             ) from None
 

@@ -23,7 +23,7 @@ class Trainable(nn.Module, ABC):
         """`loss` is minimised. Other scalars are logged as means, and vectors as counts of a codebook's use."""
 
     def prepare(self, windows: Windows) -> None:
-        """Load pretrained weights or take statistics of the training windows, before the first step."""
+        """Before the first step, and not on a resume: load weights, or take statistics of the training windows."""
 
     def validate(self, batch: Batch) -> dict[str, Tensor]:
         """Figures to average over the validation windows: one value per window, or the batch's mean."""

@@ -3,6 +3,7 @@
 Scenes are [batch, times, ...], and their tokens [batch, times, tokens], camera by camera and row by row.
 """
 
+import re
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -172,11 +173,16 @@ def either(which: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return torch.where(which.view(-1, *[1] * (first.ndim - 1)), first, second)
 
 
+def mirror_order(cameras: tuple[str, ...]) -> list[int] | None:
+    """Each camera's opposite, by names such as front_left or CAM_L0, or None if one that has a side lacks it."""
+    names, swap = [name.lower() for name in cameras], {"left": "right", "right": "left", "_l": "_r", "_r": "_l"}
+    others = [re.sub(r"left|right|_[lr](?=\d)", lambda side: swap[side[0]], name) for name in names]
+    return [names.index(other) for other in others] if set(others) == set(names) else None
+
+
 def mirror_frames(frames: Tensor, cameras: tuple[str, ...]) -> Tensor:
-    """Flip [batch, times, cameras, height, width, 3]. Cameras whose names differ as left and right change places."""
-    names = [name.lower() for name in cameras]
-    others = [name.replace("left", "right") if "left" in name else name.replace("right", "left") for name in names]
-    return frames[:, :, [names.index(other) if other in names else k for k, other in enumerate(others)]].flip(-2)
+    """Flip [batch, times, cameras, height, width, 3], with opposite cameras changing places."""
+    return frames[:, :, mirror_order(cameras) or slice(None)].flip(-2)
 
 
 def _times(dt: float, past: int, future: int) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -109,7 +109,7 @@ class TrajectoryTokenizer(Trainable):
         position = F.smooth_l1_loss(path[..., :2], future[..., :2], beta=0.1)
         heading = F.smooth_l1_loss(path[..., 2], future[..., 2], beta=0.02)
         speed = F.smooth_l1_loss(self._speeds(path), self._speeds(future), beta=0.05)
-        use = F.one_hot(tokens.view(-1, 2), self.codes).sum(0)
+        use = F.one_hot(tokens.view(-1, 2) % self.codes, self.codes).sum(0)  # NaN gives codes out of range
         error = (path - future)[..., :2].norm(dim=-1).mean()
         return {"loss": position + 3 * heading + 2 * speed, "round_trip_m": error, "speed": use[0], "steering": use[1]}
 

@@ -12,11 +12,11 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, TorchEl
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
-from tokendrive.config import Experiment
+from tokendrive.config import Experiment, require
 from tokendrive.nn.trainable import Trainable
 from tokendrive.precision import bf16_kernels, keep_freed_memory
 from tokendrive.ranks import Ranks
-from tokendrive.train.checkpoint import LATEST, load_checkpoint
+from tokendrive.train.checkpoint import BEST, LATEST, load_checkpoint
 from tokendrive.train.log import RunLog
 from tokendrive.train.module import StageModule, accelerate
 from tokendrive.train.supervisor import Supervisor
@@ -29,12 +29,14 @@ def fit(
     stage: str, model: Trainable, folder: Path, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog
 ) -> int:
     """Leave `model` trained, and return its steps. A finished stage is only loaded."""
-    schedule = config.schedule(stage)[1]
+    key, schedule = config.schedule(stage)
     resumed = load_checkpoint(folder / LATEST) if (folder / LATEST).exists() else None
     ranks.barrier()
     if resumed:
         model.load_state_dict(resumed["model"])
-        if resumed["step"] >= schedule.max_steps:
+        past_it = f"{folder} is at step {resumed['step']}, past {key}.max_steps. Raise that, or set another run.dir."
+        require(resumed["step"] <= schedule.max_steps, past_it)
+        if resumed["step"] == schedule.max_steps:
             say(f"{stage}: already finished, at step {resumed['step']}")
             return resumed["step"]
 
@@ -51,11 +53,12 @@ def fit(
     data.start = module.start * schedule.batch_size
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     say(
-        f"{stage}: {trained / 1e6:.2f}M parameters, {len(data.train)} training windows, "
+        f"{stage}: {trained / 1e6:.2f}M parameters, {len(data.train)} training windows"
+        + (f" of {' and '.join(model.spec.cameras)}, " if model.spec.cameras else ", ")
         + (f"{len(data.val)} for validation" if data.val else "none for validation, so it trains without")
         + (f"; resuming at step {module.start}" if resumed else "")
     )
-    best = resumed["best"] if resumed else math.inf
+    best = load_checkpoint(folder / BEST)["best"] if resumed and (folder / BEST).exists() else math.inf
     del resumed
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     with progress(stage, schedule.max_steps) as show, warnings.catch_warnings(), bf16_kernels(ranks.bf16, ranks.device):

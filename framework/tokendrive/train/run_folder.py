@@ -7,22 +7,23 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from importlib.metadata import version
 from pathlib import Path
 
 from tokendrive import interrupt
-from tokendrive.config import Experiment, Provenance, require
+from tokendrive.config import Experiment, Provenance, Schedule, require
 from tokendrive.experiment import as_yaml, load_experiment
 from tokendrive.ranks import Ranks
-from tokendrive.settings import flatten
+from tokendrive.settings import flatten, read_yaml
 from tokendrive_data.errors import UserError
 from tokendrive_data.files import write_bytes
 from tokendrive_data.progress import say
 
 CONFIG, LOCK, ORIGIN = "config.yaml", ".lock", "origin.json"
 _FREE_ON_RESUME = (
-    *("run.dir", "wandb.", "provenance.", "sampling.", "metrics.", "data.path", "data.workers"),
+    *("trainer.compile", "trainer.activation_checkpointing", "model.encoder.cache_mb"),
+    *("run.", "wandb.", "provenance.", "sampling.", "metrics.", "data.path", "data.workers"),
     *("trainer.max_steps", "finetune.max_steps", "trainer.accelerator", "trainer.devices", "trainer.num_nodes"),
 )
 FREE_IN_SCHEDULES = ("micro_batch", "log_every", "val_every", "val_windows", "checkpoint_every")
@@ -50,6 +51,8 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
             fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except (BlockingIOError, PermissionError):
             raise Busy(f"another job is writing to {folder}. Wait for it, or set another run.dir.") from None
+        except OSError as error:
+            raise UserError(f"cannot lock {folder}: {error.strerror}. Lustre needs the mount option flock.") from None
         yield
 
 
@@ -88,28 +91,35 @@ def provenance(data_hash: str) -> Provenance:
     return Provenance(version("tokendrive"), commit, data_hash)
 
 
-def check_run(config: Experiment, data_hash: str) -> None:
-    """Refuse a folder that holds anything but this same run."""
+def check_run(config: Experiment, data_hash: str) -> Provenance | None:
+    """Refuse a folder that holds anything but this same run. Give the run's provenance if nothing is left to train."""
     folder = Path(config.run.dir)
-    if not (folder / CONFIG).exists():
+    if not ((folder / CONFIG).is_file() and dict(flatten(read_yaml(folder / CONFIG))).get("provenance.data_hash")):
         require(not folder.exists() or folder.is_dir(), f"{folder} is a file. Set another run.dir.")
         ours = (LOCK, "launch", f"{CONFIG}.part")
         others = folder.exists() and any(path.name not in ours for path in folder.iterdir())
         require(not others, f"{folder} is not empty and is not a run. Set another run.dir.")
-    elif any(folder.glob("checkpoints/*/*.ckpt")) or (folder / "policy").exists():
-        saved = load_experiment(folder / CONFIG)
-        require(
-            saved.provenance.data_hash == data_hash,
-            f"{folder} was trained on other data than {config.data.path}: on {saved.data.path} as it was then. "
-            "Resume with that data, or set another run.dir.",
-        )
-        before, now = dict(flatten(asdict(saved))), dict(flatten(asdict(config)))
-        changed = [
-            f"{key} was {before.get(key)} and is {value}"
-            for key, value in now.items()
-            if before.get(key) != value and not is_free(key)
-        ]
-        require(not changed, f"cannot resume {folder}: {'; '.join(changed[:5])}. Undo that, or set another run.dir.")
+        return None
+    begun = {file.parent.name.partition("-")[0] for file in folder.glob("checkpoints/*/*.ckpt")}
+    finished = (folder / "policy").exists()
+    if not (begun or finished):
+        return None
+    saved = load_experiment(folder / CONFIG)
+    require(
+        saved.provenance.data_hash == data_hash,
+        f"{folder} was trained on other data than {config.data.path}: on {saved.data.path} as it was then. "
+        "Resume with that data, or set another run.dir.",
+    )
+    # Until a stage has saved anything, its schedule has shaped nothing.
+    later = [config.schedule(stage)[0] for stage in ("planner", "finetune") if not (finished or stage in begun)]
+    unused = {f"{key}.{setting.name}" for key in later for setting in fields(Schedule)}
+    before, now = dict(flatten(asdict(saved))), dict(flatten(asdict(config)))
+    changed = [key for key, value in now.items() if before.get(key) != value]
+    refused = [
+        f"{key} was {before.get(key)} and is {now[key]}" for key in changed if not (is_free(key) or key in unused)
+    ]
+    require(not refused, f"cannot resume {folder}: {'; '.join(refused[:5])}. Undo that, or set another run.dir.")
+    return saved.provenance if finished and not any(key.endswith("max_steps") for key in changed) else None
 
 
 def write_config(config: Experiment) -> None:

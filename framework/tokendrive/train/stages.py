@@ -12,8 +12,10 @@ import torch
 from tokendrive import interrupt
 from tokendrive.config import Experiment
 from tokendrive.models import Planner, planner_class
+from tokendrive.nn.encoder import ImageEncoder
 from tokendrive.policy.storage import save_policy
 from tokendrive.ranks import Ranks, on_ranks
+from tokendrive.train.checkpoint import LATEST
 from tokendrive.train.log import RunLog, wandb_mode
 from tokendrive.train.run_folder import FREE_IN_SCHEDULES, check_run, held, provenance, write_config
 from tokendrive_data.progress import say
@@ -39,13 +41,17 @@ def preflight(config: Experiment) -> tuple[Catalog, Planner]:
     check_run(config, catalog.dataset.digest)
     model = build_model(config, catalog.cameras())
     catalog.windows(model.spec, config.data.split, config.data.train_windows).require()
+    if not Path(config.run.dir, "checkpoints", "planner", LATEST).exists():
+        for encoder in model.modules():
+            if isinstance(encoder, ImageEncoder):
+                encoder.load_pretrained()
     return catalog, model
 
 
 def _train(ranks: Ranks, config: Experiment) -> None:
     catalog, model = preflight(config)
     folder = Path(config.run.dir)
-    config.provenance = provenance(catalog.dataset.digest)
+    config.provenance = check_run(config, catalog.dataset.digest) or provenance(catalog.dataset.digest)
     with ExitStack() as stack:
         ranks.barrier()
         stack.enter_context(held(folder, ranks))

@@ -74,11 +74,13 @@ class Supervisor(Callback):
             self._note = f"loss {values['train/loss']:.3f}, {values['speed/windows_per_s']:.0f} windows/s"
         self.show(step, self._note)
         paused = time.perf_counter()
+        if (saves or validates or stop) and self.ranks.rank == 0:  # first, so that a failed validation loses nothing
+            self._save(LATEST, optimizer=trainer.optimizers[0].state_dict())
         if validates and not stop:
             self._validate(step)
             stop = self.ranks.any(interrupt.received())
-        if (saves or stop) and self.ranks.rank == 0:
-            self._save(LATEST, optimizer=trainer.optimizers[0].state_dict())
+        if validates and stop:
+            say(f"{self.stage}: a signal cut short the validation at step {step}")
         self._meter.skip(time.perf_counter() - paused)
         if stop and step < schedule.max_steps:
             self.ranks.barrier()
@@ -86,7 +88,7 @@ class Supervisor(Callback):
 
     def _save(self, name: str, **more: Any) -> None:
         model = self.module.model
-        state = {"step": self.module.step, "best": self.best, "cameras": model.spec.cameras}
+        state = {"step": self.module.step, "cameras": model.spec.cameras}
         save_checkpoint(self.folder / name, **state, model=model.state_dict(), **more)
 
     def _check_finite(self, step: int) -> None:
@@ -106,6 +108,6 @@ class Supervisor(Callback):
         if ranks.rank == 0:
             self.log_to.write(self.stage, step, values, pictures(model, data.val or data.train, ranks))
             if improved:
-                self._save(BEST)
+                self._save(BEST, best=score)
             if shown := [f"{name} {values[f'val/{name}']:.3f}" for name in HEADLINES if f"val/{name}" in values]:
                 say(f"{self.stage}: validation at step {step}: {', '.join(shown)}")

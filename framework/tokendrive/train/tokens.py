@@ -65,13 +65,13 @@ def write_tokens(model: WorldModel, catalog: Catalog, config: Experiment, ranks:
     lists += [catalog.windows(model.spec, "val", data.eval_windows)] if data.split == "train" else []
     clips, times = (np.concatenate([getattr(windows, name) for windows in lists]) for name in ("clips", "times"))
     listed = hashlib.sha256(clips.tobytes() + times.tobytes()).hexdigest()
-    stamp = weights_hash(tokenizer, FORMAT_VERSION, model.scene_spec, model.config.mirror, dataset.digest, listed)
+    stamp = weights_hash(tokenizer, FORMAT_VERSION, model.scene_spec, model.mirrors, dataset.digest, listed)
     folder = Path(config.run.shared_dir or config.run.dir, f"tokens-{stamp}")
     shards = TokenShards(folder, stamp, model.scene_spec, model.config.long_memory)
 
     def encode(scenes: Tensor) -> Tensor:
         scenes = scenes.to(ranks.device)[None]
-        copies = torch.cat([scenes, tokenizer.mirror(scenes)]) if model.config.mirror else scenes
+        copies = torch.cat([scenes, tokenizer.mirror(scenes)]) if model.mirrors else scenes
         with inference(ranks.bf16, ranks.device):
             return tokenizer.encode(copies).transpose(0, 1).short().cpu()
 

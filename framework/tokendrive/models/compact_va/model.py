@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tokendrive.config import Sampling, at_least
+from tokendrive.config import Sampling, at_least, require
 from tokendrive.decode import Draw, generate
 from tokendrive.models.compact_va.intent import Intent, IntentConfig
 from tokendrive.models.compact_va.memory import Memory, MemoryConfig, MotionEmbedding
@@ -34,6 +34,7 @@ class CompactVAConfig(PlannerConfig):
 
     def __post_init__(self) -> None:
         at_least(self, "model", history_steps=3)
+        require(not self.backbone.experts, "model.backbone.experts is for the world models")
 
     def variant_memory(self) -> tuple[MemoryConfig, int]:
         """The rows of the paper's Table I: each one's levels, and the stride between its frames."""
@@ -75,7 +76,6 @@ class CompactVA(Planner):
         )
 
     def prepare(self, windows: Windows) -> None:
-        self.memory.encoder.load_pretrained()
         self.backbone.start_alike(dict.fromkeys(("speed", "steering"), 2 * self.tokenizer.fsq.implicit_codebook.cpu()))
 
     def prompt(self, memory: Prefix, intent: Tensor | None, batch: Batch) -> Prefix:

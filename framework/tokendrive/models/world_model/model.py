@@ -22,9 +22,10 @@ from tokendrive.nn.moe import routing_terms
 from tokendrive.nn.noise import uniform
 from tokendrive.sequence import Layout, Prefix, Slot, TokenModel
 from tokendrive.tokenizers.actions import ActionTokenizer
-from tokendrive.tokenizers.scene import SceneTokenizer, either, mirror_frames
+from tokendrive.tokenizers.scene import SceneTokenizer, either, mirror_frames, mirror_order
 from tokendrive_data.batches import Batch
 from tokendrive_data.clip import Command
+from tokendrive_data.progress import say
 from tokendrive_data.window import WindowSpec
 from tokendrive_data.windows import Windows
 
@@ -62,6 +63,8 @@ class WorldModel(Planner):
         layout = Layout(step * self.frames, positions[config.positions].tolist())
         self.backbone = TokenModel(config.backbone, layout, config.learned_places)
         self.context = Context(config, cameras)
+        seen = cameras if config.long_memory else self.scene_spec.cameras
+        self.mirrors = config.mirror and (len(seen) < 2 or mirror_order(seen) is not None)
         self.spec = self.scene_spec
         if memory := self.context.memory:
             same = not self.spec.cameras or self.spec.size == config.encoder.size
@@ -87,9 +90,9 @@ class WorldModel(Planner):
         cut = [windows.poses_only(n) for n in np.unique(np.linspace(0, len(windows) - 1, GRID_WINDOWS, dtype=int))]
         past, future = (torch.tensor(np.array([getattr(w, name) for w in cut])) for name in ("past", "future"))
         track = torch.cat([self.track(past), future], 1)
-        self.actions.fit(torch.cat([track, _mirrored(track)]) if self.config.mirror else track)
-        if self.context.memory:
-            self.context.memory.encoder.load_pretrained()
+        self.actions.fit(torch.cat([track, _mirrored(track)]) if self.mirrors else track)
+        if self.config.mirror and not self.mirrors:
+            say("Windows are not mirrored, since a side camera lacks its opposite among data.cameras.")
         # Neighbouring codes start alike, and so does one place in every frame. It saves learning each on its own.
         backbone = self.backbone
         coordinates = {name: 4 * x for name, x in self.actions.coordinates().items()}
@@ -192,7 +195,7 @@ class WorldModel(Planner):
         return Lesson(terms, prefix, tokens, states)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        return self.imitate(self._mirror_half(batch) if self.training and self.config.mirror else batch).terms
+        return self.imitate(self._mirror_half(batch) if self.training and self.mirrors else batch).terms
 
     def complete(
         self, prefix: Prefix | None, tokens: Tensor, seeds: Tensor, end: int, scenes: Draw, actions: Draw
