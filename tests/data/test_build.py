@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import multiprocessing
 import os
 import signal
@@ -74,6 +75,8 @@ def stalled_build(out, notes, workers):
         process.join()
     assert wait([alive], 20)
     os.close(alive)
+    with (out / "unfinished" / "lock").open() as lock:  # a dying worker lets go of it just after the pipe
+        fcntl.flock(lock, fcntl.LOCK_EX)
     (notes / "stall").unlink()
 
 

@@ -34,10 +34,10 @@ class Replayer:
     def stream(self):
         return self
 
-    def observe(self, time, frames, pose):
+    def observe(self, time, frames, pose, around=None):
         self.seen[time] = frames
 
-    def tick(self, time, frames, pose, command):
+    def tick(self, time, frames, pose, command, around):
         self.observe(time, frames, pose)
         self.planned.append(time)
         ahead = interpolate(np.arange(len(self.track)) / 20, self.track, time + np.arange(self.dt, 4.01, self.dt))

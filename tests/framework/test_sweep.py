@@ -84,7 +84,10 @@ def test_a_changed_sweep_keeps_the_runs_that_are_the_same_and_no_other(world):
 
     short, dense = runs("grid: {model.variant: [short, dense]}")
     short.mkdir(parents=True)
-    Path("sweep/launch").mkdir()
+    Path("sweep/launch/001").mkdir(parents=True)
+    with pytest.raises(UserError, match="is not a sweep"):  # any project may have a folder named launch
+        runs("grid: {model.variant: [short]}")
+    Path("sweep/launch/001/sweep.json").touch()
     grid = "grid: {model.variant: [short]}"
     wider = runs("grid: {trainer.lr: [1e-3, 2e-3], model.variant: [short]}\nseeds: [1, 0]")
     assert [path == short for path in wider] == [False, False, False, True]

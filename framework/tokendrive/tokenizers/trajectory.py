@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from vector_quantize_pytorch import FSQ
 
 from tokendrive.config import at_least, require
+from tokendrive.metrics import behavior_scores
 from tokendrive.nn.trainable import Trainable
 from tokendrive.precision import full_precision
 from tokendrive.sequence import Slot
@@ -112,6 +113,12 @@ class TrajectoryTokenizer(Trainable):
         use = F.one_hot(tokens.view(-1, 2) % self.codes, self.codes).sum(0)  # NaN gives codes out of range
         error = (path - future)[..., :2].norm(dim=-1).mean()
         return {"loss": position + 3 * heading + 2 * speed, "round_trip_m": error, "speed": use[0], "steering": use[1]}
+
+    def validate(self, batch: Batch) -> dict[str, Tensor]:
+        """With the behaviour metrics of the truth's own tokens, which are the most that a planner can aim at."""
+        _, path = self.round_trip(batch["future"], self.start_speed(batch["past"]))
+        scores = behavior_scores(path, batch["future"], self.config.dt)
+        return super().validate(batch) | {name: scores[name] for name in ("stop_success_rate", "go_success_rate")}
 
 
 def _state(speed: Tensor) -> Tensor:
