@@ -10,7 +10,7 @@ from benchmarks.timing import in_turn, result
 from tokendrive.decode import UNKNOWN, Draw, generate
 from tokendrive.experiment import load_experiment
 from tokendrive.nn.transformer import TransformerConfig
-from tokendrive.policy.policy import store_for_planning
+from tokendrive.policy.weights import store_for_planning
 from tokendrive.precision import inference
 from tokendrive.sequence import Layout, Prefix, Slot, TokenModel
 from tokendrive.train.stages import build_model

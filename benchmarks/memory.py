@@ -8,7 +8,8 @@ import torch
 from benchmarks.timing import in_turn, result, seconds, working_megabytes
 from tokendrive.decode import UNKNOWN, Draw, generate
 from tokendrive.experiment import load_experiment
-from tokendrive.policy.policy import Policy, store_for_planning, to_device
+from tokendrive.policy.policy import Policy, to_device
+from tokendrive.policy.weights import store_for_planning
 from tokendrive.precision import inference
 from tokendrive.train.stages import build_model
 from tokendrive_data.batches import collate

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from tokendrive.decode import UNKNOWN, Draw, generate, sample
-from tokendrive.nn.transformer import TransformerConfig
+from tokendrive.nn.transformer import Transformer, TransformerConfig
+from tokendrive.policy.weights import store_for_planning
 from tokendrive.sequence import Layout, Prefix, Slot, TokenModel
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -92,3 +93,13 @@ def test_draws_follow_the_hand_worked_distribution(draw, expected):
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(3000, 1, 4)
     codes = sample(logits, noise, torch.tensor(draw.temperatures), draw)
     assert (codes.flatten().bincount(minlength=4) / 3000).tolist() == pytest.approx(expected, abs=1e-3)
+
+
+def test_weights_stored_for_planning_give_the_same_states():
+    torch.manual_seed(0)
+    model, x = Transformer(TransformerConfig(1, 384, 6, ffn_width=384)).eval(), torch.randn(2, 20, 384)
+    expected = model(x, torch.arange(20))
+    store_for_planning(model, bf16=False)
+    assert "forward" in vars(model.blocks[0].qkv)
+    for tokens in (3, 20):
+        torch.testing.assert_close(model(x[:, :tokens], torch.arange(tokens)), expected[:, :tokens], atol=1e-4, rtol=0)

@@ -20,6 +20,9 @@ class KVCache:
         self.capacity = -(-(prompt + samples * steps) // 16) * 16  # fused kernels want aligned masks
         shape = (config.layers, 2, batch, config.kv_heads or config.heads, self.capacity, config.width // config.heads)
         self.entries = [layer.unbind() for layer in like.new_zeros(shape)]
+        self._plain = like.is_cpu and like.dtype == torch.float32  # there, plain products beat the fused kernel
+        if self._plain:  # and are fastest with the keys stored transposed
+            self.entries = [(keys.view(keys.mT.shape).mT, values) for keys, values in self.entries]
         self._places = torch.arange(self.capacity, device=like.device)
         self._step = (self._places - prompt).div(samples, rounding_mode="floor")  # negative in the prompt
         owner = (self._places - prompt) % samples
@@ -47,6 +50,15 @@ class KVCache:
         def attend(keys: Tensor, values: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys.index_copy_(2, places, k)
             values.index_copy_(2, places, v)
-            return masked(q, keys[:, :, :end], values[:, :, :end], mask)
+            keys, values = keys[:, :, :end], values[:, :, :end]
+            if self._plain and count == 1:
+                return _by_products(q, keys, values, mask)
+            return masked(q, keys.contiguous() if self._plain else keys, values, mask)
 
         return [partial(attend, *layer) for layer in self.entries]
+
+
+def _by_products(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    grouped = q.reshape(*keys.shape[:2], -1, q.shape[-1]) * q.shape[-1] ** -0.5
+    scores = (grouped @ keys.mT).unflatten(2, (-1, len(mask))).add_(mask)
+    return (scores.softmax(-1).flatten(2, 3) @ values).view(q.shape)

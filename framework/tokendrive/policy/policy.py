@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tokendrive.config import Sampling, require
 from tokendrive.models import Planner
-from tokendrive.nn.transformer import Layer
 from tokendrive.plan import Plan
 from tokendrive.policy.storage import find_policy, load_model, read_config
 from tokendrive.policy.stream import Stream
-from tokendrive.precision import inference, keep_freed_memory, pick_device, uses_bf16
+from tokendrive.policy.weights import store_for_planning
+from tokendrive.precision import inference, pick_device, uses_bf16
 from tokendrive_data.batches import Batch, collate, inputs_of
 from tokendrive_data.options import DataOptions
 from tokendrive_data.window import Window
@@ -81,15 +81,3 @@ class Policy:
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
     return {name: x.to(device, non_blocking=True) if isinstance(x, Tensor) else x for name, x in batch.items()}
-
-
-def store_for_planning(model: nn.Module, bf16: bool) -> None:
-    """Round the blocks' matrices once, as autocast would at every step, or lay them out as a CPU reads them fastest."""
-    for layer in model.modules():
-        for linear in layer.modules() if isinstance(layer, Layer) else ():
-            if isinstance(linear, nn.Linear):
-                if bf16:
-                    linear.bfloat16()
-                elif linear.weight.is_cpu:
-                    linear.weight.data = linear.weight.data.T.contiguous().T
-    keep_freed_memory()
