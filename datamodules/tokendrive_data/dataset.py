@@ -12,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 from tokendrive_data.clip import Clip
-from tokendrive_data.errors import UserError
+from tokendrive_data.errors import UserError, require_format
 from tokendrive_data.manifest import FORMAT_VERSION, MANIFEST, Manifest, ShardEntry
 from tokendrive_data.sample import decode_clip
 from tokendrive_data.store import Store, open_store
@@ -45,8 +45,7 @@ def read_manifest(store: Store) -> Manifest:
         raise UserError(f"cannot read {store.path}/{MANIFEST}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{store.path}/{MANIFEST} is damaged ({error!r}). Copy or import the dataset again.") from None
-    if version != FORMAT_VERSION:
-        raise UserError(f"{store.path} has dataset format {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    require_format(store.path, "dataset", version, FORMAT_VERSION)
     return manifest
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from tokendrive.metrics.names import BEHAVIOR, NAMES
 from tokendrive.metrics.paths import resample
 from tokendrive.plan import Plan
-from tokendrive_data.errors import UserError
+from tokendrive_data.errors import UserError, require_format
 from tokendrive_data.files import atomic_write
 from tokendrive_data.geometry import wrap
 from tokendrive_data.window import Window
@@ -194,8 +194,7 @@ def _read_summary(folder: Path) -> dict[str, Any]:
         version = summary["format_version"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder / SUMMARY} is damaged ({error!r}). Evaluate again, into a new folder.") from None
-    if version != FORMAT_VERSION:
-        raise UserError(f"{folder} has evaluation format {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    require_format(folder, "evaluation", version, FORMAT_VERSION)
     return summary
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from tokendrive.config import Sampling, require
 from tokendrive.nn.trainable import Trainable
 from tokendrive_data.batches import Batch
-from tokendrive_data.windows import Windows
 
 
 @dataclass
@@ -34,10 +33,6 @@ class Planner(Trainable):
         require(
             list(cls.stages) in (stages, [*stages, "finetune"]), f"stages={stages}: this model's are {list(cls.stages)}"
         )
-
-    def finetuner(self, windows: Windows) -> Trainable:
-        """What a `finetune` stage trains: a module that holds this one."""
-        raise NotImplementedError
 
     @abstractmethod
     def plan(self, batch: Batch, sampling: Sampling) -> dict[str, Tensor]:

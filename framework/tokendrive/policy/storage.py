@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save
 
 from tokendrive.models import Planner, planner_class
 from tokendrive.settings import merge
-from tokendrive_data.errors import UserError
+from tokendrive_data.errors import UserError, require_format
 from tokendrive_data.files import write_bytes
 from tokendrive_data.options import DataOptions
 
@@ -41,8 +41,7 @@ def read_config(folder: Path) -> dict[str, Any]:
         version = config["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder / CONFIG} is damaged ({error!r}). Export the policy again.") from None
-    if version != FORMAT_VERSION:
-        raise UserError(f"{folder} has policy format {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    require_format(folder, "policy", version, FORMAT_VERSION)
     return config | {"data": merge(DataOptions, (str(folder / CONFIG), config["data"]))}
 
 

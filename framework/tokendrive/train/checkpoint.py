@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tokendrive_data.errors import UserError
+from tokendrive_data.errors import UserError, require_format
 from tokendrive_data.files import atomic_write
 
 FORMAT_VERSION = 1
@@ -27,6 +27,5 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         version = state["format_version"]
     except (OSError, RuntimeError, EOFError, KeyError, pickle.UnpicklingError) as error:
         raise UserError(f"cannot read checkpoint {path}: {str(error).partition('. ')[0] or 'it is empty'}") from None
-    if version != FORMAT_VERSION:
-        raise UserError(f"{path} has checkpoint format {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    require_format(path, "checkpoint", version, FORMAT_VERSION)
     return state

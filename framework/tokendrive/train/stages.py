@@ -102,8 +102,11 @@ def _tokens(model: Any, catalog: Catalog, config: Experiment, ranks: Ranks, log:
     return 0
 
 
-def _finetune(model: Planner, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
-    """Its folder is named for the weights that it starts from, so a planner that trains on is fine-tuned afresh."""
+def _finetune(model: Any, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
+    """Train `model.finetuner`, a module that holds the planner.
+
+    Its folder is named for the weights that it starts from, so a planner that trains on is fine-tuned afresh.
+    """
     from tokendrive.train.fit import fit
     from tokendrive.train.tokens import weights_hash
 
