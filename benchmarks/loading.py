@@ -26,10 +26,10 @@ SPEC = WindowSpec(cameras=("a", "b"), size=(448, 280), frame_times=tuple(np.aran
 
 
 def _clip(seed):
-    """Noise at every scale, which makes JPEG files of about the size of a road scene's: 30 KB."""
+    """Noise at every scale, which makes JPEG files of about the size of a road scene's: 26 KB."""
     rng = np.random.default_rng(seed)
-    octaves = [resize(rng.integers(0, 256, (3 * n, 10 * n, 3), np.uint8), 900, 280) / n**0.9 for n in (1, 4, 16, 64)]
-    wide = (sum(octaves) / 1.5).astype(np.uint8)
+    octaves = [resize(rng.integers(0, 256, (3 * n, 10 * n, 3), np.uint8), 900, 280) / n**0.5 for n in (1, 4, 16, 64)]
+    wide = (sum(octaves) / 1.875).astype(np.uint8)
     cameras = {
         name: Camera(TIMES, [encode_jpeg(wide[:, 200 * k + i :][:, :448]) for i in range(200)])
         for k, name in enumerate("ab")
