@@ -41,9 +41,8 @@ def manifest(clips: int = 100_000):
         del listed
 
         start = time.perf_counter()
-        config = load_experiment(
-            "compact_va/small", [f"data.path={data}", f"run.dir={folder}/run", "data.train_windows=grid"]
-        )
+        settings = [f"data.path={data}", f"run.dir={folder}/run", "data.train_windows=grid", "model.variant=short"]
+        config = load_experiment("compact_va/small", settings)
         catalog, model = preflight(config)
         windows = catalog.windows(model.spec, "train", "grid")
         batches = iter(Loading(16, workers=1).training(windows, config.data))
@@ -52,9 +51,9 @@ def manifest(clips: int = 100_000):
             f"{len(catalog.dataset)} clips, {len(windows)} windows: first batch in {time.perf_counter() - start:.1f} s"
         )
         [worker] = multiprocessing.active_children()
-        for step in range(1, 2001):
+        for step in range(1, 8001):
             next(batches)
-            if step % 400 == 0:
+            if step % 1000 == 0:
                 private = re.search(r"Private_Dirty: +(\d+)", Path(f"/proc/{worker.pid}/smaps_rollup").read_text())[1]
                 print(f"batch {step}: the worker's own memory is {int(private) / 1024:.0f} MB")
 

@@ -7,19 +7,12 @@ import fcntl
 import hashlib
 import json
 import math
-import multiprocessing
-import os
 import re
 import shutil
-import signal
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -32,6 +25,7 @@ from tokendrive_data.files import write_bytes
 from tokendrive_data.manifest import FORMAT_VERSION, MANIFEST, Manifest
 from tokendrive_data.progress import progress
 from tokendrive_data.shards import ShardWriter
+from tokendrive_data.workers import in_parallel
 
 Job = Callable[[], Iterable[Clip]]  # must pickle: a module-level function or a partial of one
 SHARD_BYTES = 1 << 30
@@ -80,7 +74,7 @@ def build_dataset(
     with _claim(out, json.dumps([settings, origin, size, list(jobs)])):
         names: set[str] = set()
         splits: dict[str, str] = {}
-        work = _in_parallel(partial(_write_group, out, options), groups, options.workers)
+        work = in_parallel(lambda k: _write_group(out, options, k, groups[k]), len(groups), options.workers)
         with work as receipts, progress(source, len(items)) as update:
             for done, receipt in enumerate(receipts, 1):
                 for drive, log, split in receipt["drives"]:
@@ -142,31 +136,6 @@ def _claim(out: Path, plan: str) -> Iterator[None]:
                 path.unlink()
         write_bytes(work / "plan.json", plan.encode())
         yield
-
-
-@contextmanager
-def _in_parallel(run: Callable[[int, Any], Any], tasks: list[Any], workers: int) -> Iterator[Iterable[Any]]:
-    """Each `run(number, task)` in order, from processes that end when this one does, however it ends."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if (count := min(workers or cores, len(tasks))) <= 1:
-        yield map(run, range(len(tasks)), tasks)
-        return
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _end_with_parent)
-    try:
-        yield pool.map(run, range(len(tasks)), tasks)
-    except BrokenProcessPool:
-        raise UserError("a worker was killed, perhaps for memory. Run this again with fewer workers.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _end_with_parent() -> None:
-    def wait() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    threading.Thread(target=wait, daemon=True).start()
 
 
 def _draw_split(log: str, val_share: float) -> str:

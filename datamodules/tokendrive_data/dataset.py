@@ -3,7 +3,6 @@
 import gc
 import hashlib
 import io
-import json
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,8 @@ from functools import lru_cache
 import numpy as np
 
 from tokendrive_data.clip import Clip
-from tokendrive_data.errors import UserError, require_format
+from tokendrive_data.errors import UserError
+from tokendrive_data.files import parse_versioned
 from tokendrive_data.manifest import FORMAT_VERSION, MANIFEST, Manifest, ShardEntry
 from tokendrive_data.sample import decode_clip
 from tokendrive_data.store import Store, open_store
@@ -34,8 +34,7 @@ def without_gc() -> Iterator[None]:
 def read_manifest(store: Store) -> Manifest:
     try:
         with store.open(MANIFEST) as file:
-            manifest = json.load(file)
-        version = manifest["format_version"]
+            data = file.read()
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(
             f"{store.path} is not a dataset: it has no {MANIFEST}. "
@@ -43,10 +42,8 @@ def read_manifest(store: Store) -> Manifest:
         ) from None
     except OSError as error:
         raise UserError(f"cannot read {store.path}/{MANIFEST}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{store.path}/{MANIFEST} is damaged ({error!r}). Copy or import the dataset again.") from None
-    require_format(store.path, "dataset", version, FORMAT_VERSION)
-    return manifest
+    mend = "Copy or import the dataset again."
+    return parse_versioned(data, f"{store.path}/{MANIFEST}", "dataset", FORMAT_VERSION, mend)
 
 
 def size_faults(store: Store, shards: list[ShardEntry]) -> Iterator[str]:

@@ -1,12 +1,13 @@
-"""Writing a file so that a kill or a full disk never damages the one before it."""
+"""Writing a file so that a kill or a full disk never damages the one before it, and reading one that has a version."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from tokendrive_data.errors import UserError
+from tokendrive_data.errors import UserError, require_format
 
 
 @contextmanager
@@ -30,3 +31,21 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 def write_bytes(path: Path, data: bytes) -> None:
     with atomic_write(path) as file:
         file.write(data)
+
+
+def parse_versioned(data: bytes, path: object, kind: str, version: int, mend: str) -> Any:
+    """The JSON object that was read from `path`, which must have this `format_version`."""
+    try:
+        values = json.loads(data)
+        found = values["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error!r}). {mend}") from None
+    require_format(path, kind, found, version)
+    return values
+
+
+def read_versioned(path: Path, kind: str, version: int, mend: str) -> Any:
+    try:
+        return parse_versioned(path.read_bytes(), path, kind, version, mend)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. {mend}") from None

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class TokenShards:
-    """Each file holds sorted `keys` [scenes], and uint16 `tokens` [scenes, copies, tokens]. Copy 1 is mirrored."""
+    """Each file holds sorted `keys` [scenes], and `tokens` [scenes, ...]: uint16 codes, or float16 embeddings."""
 
     folder: Path
     stamp: str  # the hash of the tokenizer and of the windows
@@ -42,7 +42,7 @@ class TokenShards:
 
     def write(self, shard: str, keys: np.ndarray, tokens: np.ndarray) -> None:
         about = {"format_version": str(FORMAT_VERSION), "stamp": self.stamp}
-        write_bytes(self.path(shard), save({"keys": keys, "tokens": tokens.astype(np.uint16)}, about))
+        write_bytes(self.path(shard), save({"keys": keys, "tokens": tokens}, about))
 
     def remainder(self, spec: WindowSpec) -> WindowSpec:
         """What must still be cut from the clip."""
@@ -56,7 +56,8 @@ class TokenShards:
         rows = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
         if (keys[rows] != wanted).any():
             raise UserError(f"{self.path(shard)} lacks window {window.name!r}. Delete it, and train again.")
-        tokens = np.stack([stored[row] for row in rows.tolist()]).astype(np.int32)
+        tokens = np.stack([stored[row] for row in rows.tolist()])
+        tokens = tokens.astype(np.int32) if tokens.dtype == np.uint16 else tokens  # torch can do little with uint16
         window.tokens, window.future_tokens = np.split(tokens, [len(self.scenes.bev_times or self.scenes.frame_times)])
         return window
 

@@ -64,7 +64,7 @@ class Window:
     bev: np.ndarray | None = None  # [times, height, width] uint8 classes, each in the ego frame of its own time
     future_bev: np.ndarray | None = None
     lanes: np.ndarray | None = None  # [points, 3] poses along the nearest centrelines, with a policy's BEV
-    tokens: np.ndarray | None = None  # [times, copies, tokens], from token shards in place of the scenes
+    tokens: np.ndarray | None = None  # [times, ...], from token shards in place of the scenes
     future_tokens: np.ndarray | None = None
 
 

@@ -2,17 +2,17 @@
 
 import json
 import math
-import multiprocessing
-import os
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import count
+from functools import partial
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from tokendrive.config import Sampling
 from tokendrive.plan import Plan
 from tokendrive.video import write_video
 from tokendrive_data.bev import Surroundings
@@ -21,6 +21,7 @@ from tokendrive_data.errors import UserError
 from tokendrive_data.files import write_bytes
 from tokendrive_data.geometry import to_world
 from tokendrive_data.progress import track
+from tokendrive_data.workers import in_parallel
 from tokendrive_data.world import WorldOptions
 from tokendrive_data.world.referee import FAULTS, Referee
 from tokendrive_data.world.render import Renderer, check_rig
@@ -39,6 +40,7 @@ PURSUIT_S, PURSUIT_M = 0.6, 2.5  # how far along the plan it steers for: the gre
 STANDING_M = 0.15  # a plan that goes less far within PREVIEW_S means to stand
 MAX_MPS2, MAX_CURVATURE = 4.0, 0.35
 MAX_SCENES = 100_000
+GROUP_PAIRS = 4  # driven side by side. It is fixed, so that results do not depend on the workers
 
 Row = dict[str, Any]
 
@@ -90,39 +92,70 @@ def _surroundings(scene: Scene, time: float, poses: np.ndarray) -> Surroundings:
     return Surroundings(scene.junction.map, agents, scene.stop_line)
 
 
-def drive_scene(scene: Scene, driver: "Policy | str", options: DriveOptions, video: Path | None = None) -> Row:
-    """Drive one scene with a policy, or with a driver named in BUILT_IN."""
-    traffic, referee = Traffic(scene.cars), Referee(scene)
-    cameras = () if isinstance(driver, str) else driver.spec.cameras
-    stream = None if isinstance(driver, str) else driver.stream()
-    renderer = Renderer(scene.scenery, cameras, options.width, options.height)
-    controls, plans = None, {}
-    while not referee.over:
-        driving = traffic.time >= HANDOVER_S
-        if isinstance(driver, str) and driving:
-            controls = BUILT_IN[driver]
-        elif stream is not None and traffic.steps % TICK == 0:
-            poses = np.array([car.pose for car in traffic.cars])
-            frames = {name: jpegs[0] for name, jpegs in renderer.film(poses[None], scene.vehicles).items()}
-            around = _surroundings(scene, traffic.time, poses[1:])
-            if driving:
-                plan = stream.tick(traffic.time, frames, poses[0], scene.command, around=around)
-                controls = follow(plan, traffic.ego.speed)
-                plans[traffic.steps] = to_world(poses[0], plan.poses[:, :2])
-            else:
-                stream.observe(traffic.time, frames, poses[0], around)
-        traffic.step(controls)
-        referee.watch(traffic)
-    if video:
-        write_video(video, replay(referee, traffic.poses(), plans, cameras or WorldOptions().cameras), FPS)
-    return {
-        "scene": scene.name,
-        "scenario": scene.scenario,
-        "success": referee.success,
-        "progress": referee.progress,
-        "duration_s": round(traffic.time, 2),
-        "faults": {fault: round(time, 2) for fault, time in referee.faults.items()},
-    }
+class _Drive:
+    """One scene being driven, with a policy or with a driver named in BUILT_IN."""
+
+    def __init__(self, scene: Scene, driver: "Policy | str", options: DriveOptions) -> None:
+        self.scene, self.traffic, self.referee = scene, Traffic(scene.cars), Referee(scene)
+        self.cameras = () if isinstance(driver, str) else driver.spec.cameras
+        self.stream: Any = None if isinstance(driver, str) else driver.stream()
+        self.renderer = Renderer(scene.scenery, self.cameras, options.width, options.height)
+        self.controls: Controls | None = None
+        self.plans: dict[int, np.ndarray] = {}
+
+    def look(self) -> None:
+        scene, time, poses = self.scene, self.traffic.time, np.array([car.pose for car in self.traffic.cars])
+        frames = {name: jpegs[0] for name, jpegs in self.renderer.film(poses[None], scene.vehicles).items()}
+        self.stream.observe(time, frames, poses[0], _surroundings(scene, time, poses[1:]))
+
+    def take(self, plan: Plan) -> None:
+        ego = self.traffic.ego
+        self.controls = follow(plan, ego.speed)
+        self.plans[self.traffic.steps] = to_world(np.array(ego.pose), plan.poses[:, :2])
+
+    def tick(self) -> None:
+        for _ in range(TICK):
+            if not self.referee.over:
+                self.traffic.step(self.controls)
+                self.referee.watch(self.traffic)
+
+    def film(self, file: Path) -> None:
+        cameras = self.cameras or WorldOptions().cameras
+        write_video(file, replay(self.referee, self.traffic.poses(), self.plans, cameras), FPS)
+
+    def row(self) -> Row:
+        return {
+            "scene": self.scene.name,
+            "scenario": self.scene.scenario,
+            "success": self.referee.success,
+            "progress": self.referee.progress,
+            "duration_s": round(self.traffic.time, 2),
+            "faults": {fault: round(time, 2) for fault, time in self.referee.faults.items()},
+        }
+
+
+def drive_scenes(
+    scenes: Sequence[Scene], driver: "Policy | str", options: DriveOptions, videos: Mapping[str, Path] = {}
+) -> list[Row]:
+    """Drive the scenes side by side, so that a policy plans for all in one batch. `videos` go by the scene's name."""
+    drives = [_Drive(scene, driver, options) for scene in scenes]
+    while going := [drive for drive in drives if not drive.referee.over]:
+        driving = going[0].traffic.time >= HANDOVER_S
+        for drive in going:
+            if not isinstance(driver, str):
+                drive.look()
+            elif driving:
+                drive.controls = BUILT_IN[driver]
+        if driving and not isinstance(driver, str):
+            streams, commands = [drive.stream for drive in going], [drive.scene.command for drive in going]
+            for drive, plan in zip(going, streams[0].plan_together(streams, commands, Sampling(0)), strict=True):
+                drive.take(plan)
+        for drive in going:
+            drive.tick()
+    for drive in drives:
+        if drive.scene.name in videos:
+            drive.film(videos[drive.scene.name])
+    return [drive.row() for drive in drives]
 
 
 def drive(policy: str | Path, options: DriveOptions) -> dict[str, Any]:
@@ -136,8 +169,10 @@ def drive(policy: str | Path, options: DriveOptions) -> dict[str, Any]:
         check_rig(loaded.spec.cameras, options.width, options.height)
         home = Path(policy).expanduser()
     out = _new_folder(options.out, home / "drive")
-    pairs = math.ceil(options.scenes / 2)
-    rows = [row for pair in track(_drive_pairs(_Job(driver, options, out), pairs), "pairs", pairs) for row in pair]
+    scenes, workers = options.scenes + options.scenes % 2, options.workers if options.device == "cpu" else 1
+    run, tasks = partial(_drive_group, driver, options, out), math.ceil(scenes / 2 / GROUP_PAIRS)
+    with in_parallel(run, tasks, workers, _one_thread) as done:
+        rows = list(track(chain.from_iterable(done), "scenes", scenes))
     groups = {name: [row for row in rows if row["scenario"] == name] for name in options.scenarios}
     summary = {
         "policy": str(policy),
@@ -168,42 +203,16 @@ def _new_folder(named: str, parent: Path) -> Path:
     return out
 
 
-@dataclass
-class _Job:
-    driver: "Policy | str"
-    options: DriveOptions
-    out: Path
-
-    def __call__(self, pair: int) -> list[Row]:
-        options = self.options
+def _drive_group(driver: "Policy | str", options: DriveOptions, out: Path, group: int) -> list[Row]:
+    scenes, videos = [], {}
+    for pair in range(math.ceil(options.scenes / 2))[group * GROUP_PAIRS : (group + 1) * GROUP_PAIRS]:
         index, place = divmod(pair, len(options.scenarios))
-        rows = []
         for number, (scene, _) in enumerate(draw_pair(options.scenarios[place], options.seed, index), 2 * index):
-            video = self.out / f"{scene.name}.mp4" if number < options.videos else None
-            rows.append(drive_scene(scene, self.driver, options, video))
-        return rows
+            scenes.append(scene)
+            videos |= {scene.name: out / f"{scene.name}.mp4"} if number < options.videos else {}
+    return drive_scenes(scenes, driver, options, videos)
 
 
-_job: _Job  # a worker's, inherited when it forks, so that the policy is loaded once and never pickled
-
-
-def _adopt(job: _Job) -> None:
-    global _job
-    _job = job
-    if not isinstance(job.driver, str):
-        import torch
-
+def _one_thread() -> None:
+    if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
-
-
-def _work(pair: int) -> list[Row]:
-    return _job(pair)
-
-
-def _drive_pairs(job: _Job, pairs: int) -> Iterator[list[Row]]:
-    workers = min(job.options.workers or os.cpu_count() or 1, pairs)
-    if workers == 1 or job.options.device != "cpu":
-        yield from map(job, range(pairs))
-    else:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (job,)) as pool:
-            yield from pool.map(_work, range(pairs))

@@ -21,11 +21,12 @@ def at_least(settings: object, prefix: str, **bounds: float) -> None:
 
 @dataclass
 class Schedule:
-    """How one stage is optimised: AdamW, with a linear warm-up and a cosine decay."""
+    """How one stage is optimised, with a linear warm-up and a cosine decay."""
 
     max_steps: int = 1000
     batch_size: int = 32  # windows in one step, over all ranks
     micro_batch: int = 0  # the most that one rank holds at once, the rest being accumulated; 0 is no limit
+    optimizer: Literal["adamw", "muon"] = "adamw"
     lr: float = 1e-3
     warmup_steps: int = 50
     final_lr_share: float = 0.03
@@ -118,6 +119,7 @@ class Experiment:
     seed: int = 0
     data: DataOptions = field(default_factory=DataOptions)
     tokenizer: Schedule = field(default_factory=Schedule)
+    encoder: Schedule = field(default_factory=Schedule)
     trainer: Trainer = field(default_factory=Trainer)
     finetune: Schedule = field(default_factory=Schedule)
     sampling: Sampling = field(default_factory=Sampling)

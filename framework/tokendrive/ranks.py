@@ -22,6 +22,7 @@ from tokendrive.config import Hardware, require
 from tokendrive.precision import pick_device, uses_bf16
 from tokendrive_data.errors import UserError
 from tokendrive_data.loaders import Loading
+from tokendrive_data.workers import cores, end_with_parent
 
 T = TypeVar("T")
 _PEER_LEFT = re.compile("Connection (closed|reset) by peer|Broken pipe")
@@ -71,10 +72,6 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def on_ranks(hardware: Hardware, job: Callable[..., T], *args: Any) -> T:
@@ -195,12 +192,8 @@ def _receive(rank: int, receiver: Connection) -> Any:
 def _child(
     parent: Connection, rank: int, hardware: Hardware, address: str, job: Callable[..., Any], *args: Any
 ) -> None:
-    def die_with_parent() -> None:
-        wait([multiprocessing.parent_process().sentinel])  # type: ignore[union-attr]
-        os._exit(1)
-
     interrupt.listen()
-    threading.Thread(target=die_with_parent, daemon=True).start()
+    end_with_parent()
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)  # for loader workers
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(hardware.devices))
     if "OMP_NUM_THREADS" not in os.environ:

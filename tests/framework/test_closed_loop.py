@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from commands import invoke, invoke_json
 
-from tokendrive.closed_loop import DriveOptions, drive, drive_scene, follow
+from tokendrive import Policy
+from tokendrive.closed_loop import DriveOptions, drive, drive_scenes, follow
 from tokendrive.plan import Plan
 from tokendrive.video import write_video
 from tokendrive_data.errors import UserError
@@ -35,19 +36,23 @@ class Replayer:
         return self
 
     def observe(self, time, frames, pose, around=None):
-        self.seen[time] = frames
+        self.seen[time], self.last = frames, (time, pose)
 
-    def tick(self, time, frames, pose, command, around):
-        self.observe(time, frames, pose)
+    def plan_together(self, streams, commands, sampling):
+        time, pose = self.last
         self.planned.append(time)
         ahead = interpolate(np.arange(len(self.track)) / 20, self.track, time + np.arange(self.dt, 4.01, self.dt))
         poses = to_local(pose, ahead)
         poses[:, :2] += np.random.default_rng(len(self.planned)).normal(0, self.noise, (len(poses), 2))
-        return Plan(poses, np.empty((0, len(poses), 3)), self.dt)
+        return [Plan(poses, np.empty((0, len(poses), 3)), self.dt)]
+
+
+def drive_scene(scene, driver):
+    return drive_scenes([scene], driver, DriveOptions())[0]
 
 
 def faults(scene, driver):
-    return set(drive_scene(scene, driver, DriveOptions())["faults"])
+    return set(drive_scene(scene, driver)["faults"])
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
@@ -61,7 +66,7 @@ def test_the_expert_succeeds_in_every_scene(scenario, tmp_path):
 @pytest.mark.parametrize(("dt", "noise"), [(0.1, 0.0), (0.5, 0.0), (0.1, 0.03)])
 def test_following_the_experts_plans_succeeds(scenario, dt, noise):
     for scene, track in pair(scenario):
-        assert drive_scene(scene, Replayer(track, dt, noise=noise), DriveOptions())["success"]
+        assert drive_scene(scene, Replayer(track, dt, noise=noise))["success"]
 
 
 @pytest.mark.parametrize(("speed", "acceleration", "curvature"), [(5, 1, 0.1), (0, 2, -0.2), (7, -2, 0), (3, 0, 0.2)])
@@ -73,7 +78,7 @@ def test_following_a_steady_plan_recovers_its_controls(speed, acceleration, curv
 def test_a_policy_sees_the_datasets_own_frames_until_it_takes_over():
     (scene, track), _ = pair("four_way_stop")
     policy = Replayer(track, cameras=("front_right",))
-    drive_scene(scene, policy, DriveOptions())
+    drive_scene(scene, policy)
     camera = film_pair("four_way_stop", 0, WorldOptions(seed=3, until="decision"))[0].cameras["front_right"]
     assert [policy.seen[time] for time in camera.times[:5]] == [{"front_right": jpeg} for jpeg in camera.frames[:5]]
     assert policy.planned[:3] == [1.0, 1.25, 1.5]
@@ -102,7 +107,7 @@ def test_rolling_through_runs_the_stop_sign():
 
 def test_never_moving_off_is_a_deadlock():
     scene, track = pair("four_way_stop")[0]
-    row = drive_scene(scene, Replayer(track[: round(20 * scene.marks["decision"])]), DriveOptions())
+    row = drive_scene(scene, Replayer(track[: round(20 * scene.marks["decision"])]))
     assert set(row["faults"]) == {"deadlock"}
     assert 0.3 < row["progress"] < 0.7
     assert not row["success"]
@@ -137,7 +142,7 @@ def test_driving_into_the_waiting_lorry_is_a_collision():
 
 def test_drive_reports_each_scenario_with_a_video_and_keeps_earlier_results(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    settings = ["constant-velocity", "scenes=4", "scenarios=[four_way_stop,ordinary]"]
+    settings = ["constant-velocity", "scenes=12", "scenarios=[four_way_stop,ordinary]"]
     first = invoke_json("drive", *settings, "videos=1", "workers=2")
     assert first["scenarios"]["four_way_stop"]["success"] == 0
     assert "right_of_way" in invoke("drive", *settings, "videos=0", "workers=1")
@@ -162,7 +167,16 @@ def test_a_video_holds_its_frames_at_their_rate(tmp_path):
 
 def test_a_trained_policy_drives_the_same_in_workers_as_in_one_process(trained, tmp_path):
     for workers in (1, 2):
-        options = DriveOptions(4, scenarios=["four_way_stop"], videos=0, workers=workers, out=f"{tmp_path}/{workers}")
+        options = DriveOptions(10, scenarios=["four_way_stop"], videos=0, workers=workers, out=f"{tmp_path}/{workers}")
         assert drive(trained, options)["metrics"]["progress"] > 0
     first, second = (json.loads((tmp_path / name / "results.json").read_text())["rows"] for name in "12")
     assert first == second
+
+
+def test_scenes_driven_side_by_side_end_as_each_does_alone(trained):
+    policy, scenes = Policy.load(trained), [scene for name in SCENARIOS for scene, _ in pair(name)[:1]]
+    together = drive_scenes(scenes, policy, DriveOptions())
+    assert len({row["duration_s"] for row in together}) > 1
+    for row, scene in zip(together, scenes, strict=True):
+        alone = drive_scene(scene, policy)
+        assert row == alone | {"progress": pytest.approx(alone["progress"], abs=1e-3)}

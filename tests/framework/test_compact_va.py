@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from builders import noisy_clip, random_model
+from vector_quantize_pytorch import FSQ
 
 from tokendrive.config import Sampling
 from tokendrive.experiment import load_experiment
@@ -135,8 +136,10 @@ def test_control_tokens_interleave_and_clip():
     assert tokens.tolist() == [[1649, 2999, 0, 1350]]
 
 
-def test_trajectory_tokens_decode_to_the_path_that_the_encoder_followed():
-    model = random_model()
+@pytest.mark.parametrize("levels", [[7], [7, 5], [8, 5, 4]])
+def test_trajectory_tokens_decode_to_the_path_that_the_encoder_followed(levels):
+    model = random_model(f"model.tokenizer.levels={levels}")
+    assert torch.equal(model.tokenizer.codebook, FSQ(levels).implicit_codebook)
     batch = collate([cut_window(noisy_clip(k), 6.0, model.spec) for k in range(3)])
     speed = model.tokenizer.start_speed(batch["past"])
     with torch.autocast("cpu", torch.bfloat16):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tokendrive.decode import UNKNOWN, Draw, generate, sample
-from tokendrive.nn.transformer import Transformer, TransformerConfig
+from tokendrive.nn.transformer import TransformerConfig
 from tokendrive.policy.weights import store_for_planning
 from tokendrive.sequence import Layout, Prefix, Slot, TokenModel
 
@@ -95,11 +95,17 @@ def test_draws_follow_the_hand_worked_distribution(draw, expected):
     assert (codes.flatten().bincount(minlength=4) / 3000).tolist() == pytest.approx(expected, abs=1e-3)
 
 
-def test_weights_stored_for_planning_give_the_same_states():
+def test_weights_stored_for_planning_give_the_same_logits():
     torch.manual_seed(0)
-    model, x = Transformer(TransformerConfig(1, 384, 6, ffn_width=384)).eval(), torch.randn(2, 20, 384)
-    expected = model(x, torch.arange(20))
+    model = TokenModel(TransformerConfig(1, 384, 6, ffn_width=384), Layout([Slot("few", 7), Slot("many", 405)])).eval()
+    x = torch.randn(2, 20, 384)
+
+    def logits(tokens):
+        hidden = model.transformer(x[:, :tokens], torch.arange(tokens))
+        return torch.cat([model.logits(hidden, name) for name in ("few", "many")], -1)
+
+    expected = logits(20)
     store_for_planning(model, bf16=False)
-    assert "forward" in vars(model.blocks[0].qkv)
+    assert "forward" in vars(model.transformer.blocks[0].qkv)
     for tokens in (3, 20):
-        torch.testing.assert_close(model(x[:, :tokens], torch.arange(tokens)), expected[:, :tokens], atol=1e-4, rtol=0)
+        torch.testing.assert_close(logits(tokens), expected[:, :tokens], atol=1e-4, rtol=0)

@@ -63,7 +63,7 @@ def test_token_shards_equal_encoding_afresh_and_belong_to_one_tokenizer(runs, ki
     lost, kept, *_ = sorted(run.glob("tokens-*/train*.safetensors"))
     before = lost.read_bytes(), kept.stat().st_mtime_ns
     lost.unlink()
-    catalog.tokens = write_tokens(model, catalog, config, ranks)
+    catalog.tokens = write_tokens(model.encoding(), catalog, config, ranks)
     assert (lost.read_bytes()[-999:], kept.stat().st_mtime_ns) == (before[0][-999:], before[1])
 
     windows = [plain[number] for number in range(len(plain))]
@@ -78,7 +78,7 @@ def test_token_shards_equal_encoding_afresh_and_belong_to_one_tokenizer(runs, ki
     monkeypatch.undo()
 
     tokenizer.quantizer.codebook = -tokenizer.quantizer.codebook
-    catalog.tokens = write_tokens(model, catalog, config, ranks)
+    catalog.tokens = write_tokens(model.encoding(), catalog, config, ranks)
     assert catalog.tokens.folder != lost.parent
     shutil.copy(lost, catalog.tokens.folder)
     _open.cache_clear()

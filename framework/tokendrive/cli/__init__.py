@@ -1,5 +1,6 @@
 """The `tokendrive` command. It only parses arguments and prints; each command imports its work when it runs."""
 
+import gc
 import sys
 
 import typer
@@ -25,6 +26,7 @@ app.add_typer(cluster.app)
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # imports make millions of objects, and passes over them take a quarter of their time
     try:
         app(prog_name="tokendrive")
     except interrupt.Interrupted as error:
@@ -33,3 +35,5 @@ def main() -> None:
     except UserError as error:
         # One that was raised in a loader worker arrives with that worker's traceback in front.
         sys.exit(f"error: {str(error).rpartition('errors.UserError: ')[2].strip()}")
+    finally:
+        gc.freeze()  # as would the passes at exit

@@ -14,8 +14,8 @@ import numpy as np
 from tokendrive.metrics.names import BEHAVIOR, NAMES
 from tokendrive.metrics.paths import resample
 from tokendrive.plan import Plan
-from tokendrive_data.errors import UserError, require_format
-from tokendrive_data.files import atomic_write
+from tokendrive_data.errors import UserError
+from tokendrive_data.files import atomic_write, read_versioned
 from tokendrive_data.geometry import wrap
 from tokendrive_data.window import Window
 
@@ -93,7 +93,7 @@ def check_destination(folder: Path) -> None:
         raise UserError(f"{folder} is a file. Name a folder for the evaluation.")
     if any((folder / name).exists() for name in (SUMMARY, WINDOWS, NAVSIM, NAVSIM_SCRIPT)):
         try:
-            _read_summary(folder)
+            read_summary(folder)
         except UserError:
             raise UserError(f"{folder} holds files that the evaluation would overwrite. Name a new folder.") from None
 
@@ -166,7 +166,7 @@ class Evaluation:
     def load(cls, path: Path | str) -> "Evaluation":
         """From an evaluation folder, or from a run's newest evaluation."""
         folder = find_evaluation(Path(path))
-        summary = _read_summary(folder)
+        summary = read_summary(folder)
         with suppress(OSError, ValueError, KeyError, TypeError):  # a baseline has no policy, and a run may have gone
             now = json.loads(Path(summary["about"]["policy"], "policy", "config.json").read_bytes())["about"]
             if now["steps"] != summary["about"]["training"]["steps"]:
@@ -188,14 +188,8 @@ def find_evaluation(path: Path) -> Path:
     raise UserError(f"{path} holds no evaluation. Run `tokendrive eval {path}` first.")
 
 
-def _read_summary(folder: Path) -> dict[str, Any]:
-    try:
-        summary = json.loads((folder / SUMMARY).read_bytes())
-        version = summary["format_version"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{folder / SUMMARY} is damaged ({error!r}). Evaluate again, into a new folder.") from None
-    require_format(folder, "evaluation", version, FORMAT_VERSION)
-    return summary
+def read_summary(folder: Path) -> dict[str, Any]:
+    return read_versioned(folder / SUMMARY, "evaluation", FORMAT_VERSION, "Delete its folder, and evaluate again.")
 
 
 def _means(rows: Sequence[Row], names: Sequence[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from tokendrive import interrupt
-from tokendrive.ranks import cores
+from tokendrive_data.workers import cores
 
 
 def share(slot: int, slots: int, devices: int) -> dict[str, str]:

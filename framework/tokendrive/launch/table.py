@@ -7,11 +7,10 @@ import statistics
 from pathlib import Path
 from typing import Any, TypedDict
 
-from tokendrive.evaluate.results import SUMMARY
+from tokendrive.evaluate.results import SUMMARY, read_summary
 from tokendrive.launch.sweep_file import describe
 from tokendrive.metrics import NAMES
 from tokendrive.train.run_folder import locked
-from tokendrive_data.errors import UserError
 from tokendrive_data.files import write_bytes
 
 FORMAT_VERSION = 1
@@ -59,7 +58,7 @@ def results(home: Path, plan: Plan) -> dict[str, Any]:
             about = {"seed": run["seed"], "dir": str(home / run["name"]), "log": log and str(log)}
             runs.append(about | {"finished": is_done(home, run)})
             if runs[-1]["finished"]:
-                summary = _summary(home / run["name"] / run["out"] / SUMMARY)
+                summary = read_summary(home / run["name"] / run["out"])
                 scores.append(summary["metrics"])
                 caveats |= dict.fromkeys(summary["caveats"])
                 spec = summary["about"]["spec"]
@@ -77,13 +76,6 @@ def results(home: Path, plan: Plan) -> dict[str, Any]:
         caveats["the cells were scored on different windows or horizons, so their figures do not compare"] = None
     columns = plan["metrics"] or [name for name in USUAL if any(name in cell["metrics"] for cell in cells)]
     return {"format_version": FORMAT_VERSION, "columns": columns, "cells": cells, "caveats": list(caveats)}
-
-
-def _summary(file: Path) -> dict[str, Any]:
-    try:
-        return json.loads(file.read_bytes())
-    except ValueError:
-        raise UserError(f"{file} is damaged. Delete its folder and run the sweep again.") from None
 
 
 def save_results(home: Path, plan: Plan) -> None:

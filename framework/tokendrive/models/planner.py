@@ -1,19 +1,33 @@
 """What every model is."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tokendrive.config import Sampling, require
 from tokendrive.nn.trainable import Trainable
 from tokendrive_data.batches import Batch
+from tokendrive_data.window import WindowSpec
 
 
 @dataclass
 class PlannerConfig:
     kind: str = ""
+
+
+@dataclass
+class Encoding:
+    """What a model's `encoding()` asks of the `tokens` stage: to encode each scene once, and not in every window."""
+
+    module: nn.Module  # frozen by then
+    encode: Callable[[Tensor], Tensor]  # scenes [n, ...] to what `batch["tokens"]` holds of each
+    windows: WindowSpec  # those that the model trains on...
+    scenes: WindowSpec  # ...and their frames or BEV that are encoded
+    keeps_frames: bool = False  # whether the model reads the past frames as pixels too
+    settings: object = None  # anything else that `encode` depends on
 
 
 class Planner(Trainable):

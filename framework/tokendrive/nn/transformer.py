@@ -36,6 +36,8 @@ class TransformerConfig:
 
 
 def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if q.is_cpu and q.shape[2] > 1000:  # its kernel is a sixth faster with each head's rows together
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
 
 

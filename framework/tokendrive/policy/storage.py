@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save
 
 from tokendrive.models import Planner, planner_class
 from tokendrive.settings import merge
-from tokendrive_data.errors import UserError, require_format
-from tokendrive_data.files import write_bytes
+from tokendrive_data.errors import UserError
+from tokendrive_data.files import read_versioned, write_bytes
 from tokendrive_data.options import DataOptions
 
 FORMAT_VERSION = 1
@@ -36,12 +36,7 @@ def find_policy(path: Path) -> Path:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    try:
-        config = json.loads((folder / CONFIG).read_bytes())
-        version = config["format_version"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{folder / CONFIG} is damaged ({error!r}). Export the policy again.") from None
-    require_format(folder, "policy", version, FORMAT_VERSION)
+    config = read_versioned(folder / CONFIG, "policy", FORMAT_VERSION, "Export the policy again.")
     return config | {"data": merge(DataOptions, (str(folder / CONFIG), config["data"]))}
 
 

@@ -1,11 +1,13 @@
 """Planning tick by tick, without doing any image's work twice."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from tokendrive.config import Sampling, require
 from tokendrive.plan import Plan
@@ -18,21 +20,30 @@ from tokendrive_data.window import WindowSpec, past_poses
 Frames = Mapping[str, np.ndarray | bytes]  # by camera name: RGB uint8 of any size, or a JPEG file
 
 
+@dataclass
 class FrameCache:
-    """What a model has already worked out about each frame. It reaches the model as `batch["cache"]`."""
+    """What a model has already worked out about one stream's frames."""
 
-    def __init__(self) -> None:
-        self.frames: list[float] = []  # when each of the window's frames was taken
-        self.moments: list[float] = []  # and the time that it stands for
-        self._known: dict[Hashable, dict[float, Tensor]] = {}
+    frames: list[float] = field(default_factory=list)  # when each of the window's frames was taken
+    moments: list[float] = field(default_factory=list)  # and the time that it stands for
+    known: dict[Hashable, dict[float, Tensor]] = field(default_factory=dict)
+
+
+class FrameCaches:
+    """Those of a batch of streams. It reaches the model as `batch["cache"]`."""
+
+    def __init__(self, caches: Sequence[FrameCache]) -> None:
+        self._caches, self.frames, self.moments = caches, caches[0].frames, caches[0].moments
 
     def reuse(self, kind: Hashable, times: Sequence[float], compute: Callable[[list[int]], Tensor]) -> Tensor:
         """Stack [batch, times, ...], calling `compute` with the indices of only those times that are new."""
-        known = {time: value for time, value in self._known.get(kind, {}).items() if time >= times[0]}
-        if new := {time: index for index, time in enumerate(times) if time not in known}:
-            known.update(zip(new, compute(list(new.values())).unbind(1), strict=True))
-        self._known[kind] = known
-        return torch.stack([known[time] for time in times], 1)
+        known = [{at: x for at, x in cache.known.get(kind, {}).items() if at >= times[0]} for cache in self._caches]
+        if new := {time: index for index, time in enumerate(times) if time not in known[0]}:
+            for own, computed in zip(known, compute(list(new.values())), strict=True):
+                own.update(zip(new, computed, strict=True))
+        for cache, own in zip(self._caches, known, strict=True):
+            cache.known[kind] = own
+        return torch.stack([own[time] for own in known for time in times]).unflatten(0, (len(known), -1))
 
 
 class Stream:
@@ -43,6 +54,7 @@ class Stream:
         self._poses: dict[float, np.ndarray] = {}
         self._frames: dict[float, Tensor] = {}
         self._bev: dict[float, np.ndarray] = {}
+        self._around: Surroundings | None = None
         self._cache = FrameCache()
 
     def observe(self, time: float, frames: Frames, pose: np.ndarray, around: Surroundings | None = None) -> None:
@@ -56,7 +68,7 @@ class Stream:
         require(around or not spec.bev, "this policy reads a BEV, so a tick needs around=Surroundings(map, agents)")
         if frames or not self._frames:
             self._frames[time] = torch.from_numpy(self._pixels(frames)).to(self._device)
-        self._poses[time] = pose
+        self._poses[time], self._around = pose, around
         if spec.bev and around:
             self._bev[time] = around.raster(spec.bev, time, pose)
         for kept in (self._poses, self._frames, self._bev):
@@ -91,22 +103,27 @@ class Stream:
         """Record a tick and plan from it. `how` takes `temperature`, `top_k` and `top_p`."""
         sampling, command = Sampling(samples, **how), Command(command)
         self.observe(time, frames, pose, around)
+        return self.plan_together([self], [command], sampling)[0]
+
+    @staticmethod
+    def plan_together(streams: Sequence["Stream"], commands: Sequence[int], sampling: Sampling) -> list[Plan]:
+        """Plan from each one's last tick in one batch. They are streams of one policy, with the same ticks' times."""
+        batches = [stream._batch(command) for stream, command in zip(streams, commands, strict=True)]
+        cache = FrameCaches([batch.pop("cache") for batch in batches])
+        return streams[0]._plan(default_collate(batches) | {"cache": cache}, sampling)
+
+    def _batch(self, command: int) -> Batch:
         spec, times, taken = self.spec, np.array(list(self._poses)), np.array(list(self._frames))
-        moments = np.add(time, spec.frame_times)
-        cache = self._cache
+        time = float(times[-1])
+        moments, cache = np.add(time, spec.frame_times), self._cache
         if time - times[0] < spec.past_dt:  # the guessed motion before the first tick will still change
             cache = FrameCache()
         cache.frames, cache.moments = taken[last_at(taken, moments)].tolist(), moments.round(6).tolist()
-        batch = {
-            "past": torch.from_numpy(past_poses(times, np.array(list(self._poses.values())), spec))[None],
-            "command": torch.tensor([command]),
-            "seed": torch.tensor([seed_of(0, f"@{time:.3f}")]),
-            "cache": cache,
-        }
+        past = past_poses(times, np.array(list(self._poses.values())), spec)
+        batch = {"past": past, "command": int(command), "seed": seed_of(0, f"@{time:.3f}"), "cache": cache}
         if cache.frames:
-            batch["frames"] = torch.stack([self._frames[at] for at in cache.frames])[None]
-        if spec.bev and around:
+            batch["frames"] = torch.stack([self._frames[at] for at in cache.frames])
+        if spec.bev and self._around:
             rasters = [self._bev[at] for at in times[last_at(times, np.add(time, spec.bev_times))].tolist()]
-            batch["bev"] = torch.from_numpy(np.stack(rasters))[None]
-            batch["lanes"] = torch.from_numpy(around.lanes(self._poses[time]))[None]
-        return self._plan(batch, sampling)[0]
+            batch["bev"], batch["lanes"] = np.stack(rasters), self._around.lanes(self._poses[time])
+        return batch

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from vector_quantize_pytorch import VectorQuantize
 
 from tokendrive.config import at_least, require
 from tokendrive.metrics.scenes import bev_scores, image_scores
@@ -76,6 +75,8 @@ class SceneTokenizer(Trainable):
     depth: ClassVar[int]  # channels of a pixel
 
     def __init__(self, config: SceneConfig, views: int, horizon_s: float) -> None:
+        from vector_quantize_pytorch import VectorQuantize
+
         super().__init__()
         self.config = config
         self.grid = (views, config.size[1] // config.stride, config.size[0] // config.stride)
@@ -159,13 +160,13 @@ class SceneTokenizer(Trainable):
 
     def pictures(self, batch: Batch) -> dict[str, np.ndarray]:
         scenes = self._examples(batch)
-        return {"reconstructions": self.sheet(scenes, self.decode(self.encode(scenes)))}
+        return {"reconstructions": sheet(self.rgb(scenes), self.rgb(self.decode(self.encode(scenes))))}
 
-    def sheet(self, truth: Tensor, scenes: Tensor) -> np.ndarray:
-        """For each window, a row of true scenes above a row of these."""
-        pictures = np.stack([self.rgb(truth), self.rgb(scenes)], 1)
-        pictures = np.pad(pictures, [(0, 0)] * 3 + [(1, 1)] * 2 + [(0, 0)])
-        return np.vstack([np.hstack(row) for pair in pictures for row in pair])
+
+def sheet(truth: np.ndarray, made: np.ndarray) -> np.ndarray:
+    """For each window, a row of true pictures [times, height, width, 3] above a row of a model's."""
+    pictures = np.pad(np.stack([truth, made], 1), [(0, 0)] * 3 + [(1, 1)] * 2 + [(0, 0)])
+    return np.vstack([np.hstack(row) for pair in pictures for row in pair])
 
 
 def either(which: Tensor, first: Tensor, second: Tensor) -> Tensor:
@@ -235,6 +236,12 @@ class ImageTokenizer(SceneTokenizer):
         return torch.cat(scenes.unbind(2), 3).cpu().numpy()
 
 
+def bev_error(logits: Tensor, cells: Tensor, rare_weight: float) -> Tensor:
+    """The cross-entropy of logits [n, classes, height, width], with more weight on stop lines and road users."""
+    errors = F.cross_entropy(logits, cells.long(), reduction="none")
+    return (errors * torch.where(cells >= Cell.STOP_LINE, rare_weight, 1.0)).mean()
+
+
 class BevTokenizer(SceneTokenizer):
     config: BevConfig
     reads, depth = "bev", len(Cell)
@@ -256,9 +263,7 @@ class BevTokenizer(SceneTokenizer):
         return outputs.max(1).indices.byte()
 
     def _errors(self, outputs: Tensor, scenes: Tensor) -> dict[str, Tensor]:
-        cells = scenes.flatten(0, 1).long()
-        errors = F.cross_entropy(outputs, cells, reduction="none")
-        return {"loss": (errors * torch.where(cells >= Cell.STOP_LINE, self.config.rare_weight, 1.0)).mean()}
+        return {"loss": bev_error(outputs, scenes.flatten(0, 1), self.config.rare_weight)}
 
     def mirror(self, scenes: Tensor) -> Tensor:
         return scenes.flip(-1)

@@ -6,11 +6,11 @@ A chunk is encoded from where the decoded path has got to, so rounding does not 
 
 import math
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from vector_quantize_pytorch import FSQ
 
 from tokendrive.config import at_least, require
 from tokendrive.metrics import behavior_scores
@@ -45,7 +45,17 @@ def _net(inputs: int, width: int, outputs: int) -> nn.Module:
     )
 
 
+@cache
+def _quantizer(levels: tuple[int, ...], device: torch.device) -> nn.Module:
+    """Only training needs it, and its library takes as long to import as torch."""
+    from vector_quantize_pytorch import FSQ
+
+    return FSQ(levels).to(device)
+
+
 class TrajectoryTokenizer(Trainable):
+    codebook: Tensor
+
     def __init__(self, config: TrajectoryConfig, past_dt: float, past_steps: int) -> None:
         super().__init__()
         self.config = config
@@ -53,7 +63,8 @@ class TrajectoryTokenizer(Trainable):
         self.codes = math.prod(config.levels)
         self.slots = [Slot("speed", self.codes), Slot("steering", self.codes)] * config.chunks
         n, digits = config.steps // config.chunks, len(config.levels)
-        self.fsq = FSQ(config.levels)
+        axes = [(torch.arange(level) - level // 2) / (level // 2) for level in reversed(config.levels)]
+        self.register_buffer("codebook", torch.cartesian_prod(*axes).view(-1, digits).flip(1), False)  # FSQ's own
         self.encode_speed, self.decode_speed = _net(n + 3, config.width, digits), _net(digits + 2, config.width, n)
         self.encode_steering = _net(3 * n + 2, config.width, digits)
         self.decode_steering = _net(digits + 2, config.width, n)
@@ -81,9 +92,10 @@ class TrajectoryTokenizer(Trainable):
     @full_precision()
     def round_trip(self, future: Tensor, speed: Tensor) -> tuple[Tensor, Tensor]:
         """Poses [batch, steps, 3] and the present speed to tokens [batch, 2 * chunks], and what those decode to."""
+        fsq = _quantizer(tuple(self.config.levels), future.device)
         pose, tokens, path, chunks = torch.zeros_like(future[:, 0]), [], [], self.config.chunks
         for poses, speeds in zip(future.chunk(chunks, 1), self._speeds(future).chunk(chunks, 1), strict=True):
-            codes, indices = self.fsq(self._encode_chunk(pose, speed, poses, speeds))
+            codes, indices = fsq(self._encode_chunk(pose, speed, poses, speeds))
             decoded, decoded_speeds = self._decode_chunk(pose, speed, codes)
             pose, speed = decoded[:, -1], decoded_speeds[:, -1]
             tokens.append(indices.long())
@@ -93,7 +105,7 @@ class TrajectoryTokenizer(Trainable):
     @full_precision()
     def decode(self, tokens: Tensor, speed: Tensor) -> Tensor:
         pose, path = speed.new_zeros(len(speed), 3), []
-        for codes in self.fsq.implicit_codebook[tokens].split(2, 1):
+        for codes in self.codebook[tokens].split(2, 1):
             decoded, speeds = self._decode_chunk(pose, speed, codes)
             pose, speed = decoded[:, -1], speeds[:, -1]
             path.append(decoded)

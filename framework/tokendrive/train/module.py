@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from tokendrive.config import Schedule
 from tokendrive.nn.trainable import Trainable
 from tokendrive.nn.transformer import Layer
+from tokendrive.train.optimizer import make_optimizer
 from tokendrive_data.batches import Batch, seed_of
 
 
@@ -56,12 +57,7 @@ class StageModule(LightningModule):
         return self.start + self.global_step
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in trained if p.ndim > 1], "weight_decay": self.schedule.weight_decay},
-            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        optimizer = torch.optim.AdamW(groups, betas=self.schedule.betas, fused=True)
+        optimizer = make_optimizer(self, self.schedule)
         if self._optimizer_state:
             optimizer.load_state_dict(self._optimizer_state)
             self._optimizer_state = None

@@ -3,7 +3,7 @@
 import hashlib
 import shlex
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tokendrive import interrupt
 from tokendrive.config import Experiment
 from tokendrive.models import Planner, planner_class
 from tokendrive.nn.encoder import ImageEncoder
+from tokendrive.nn.trainable import Trainable
 from tokendrive.policy.storage import save_policy
 from tokendrive.ranks import Ranks, on_ranks
 from tokendrive.train.checkpoint import LATEST
@@ -40,7 +41,8 @@ def preflight(config: Experiment) -> tuple[Catalog, Planner]:
     catalog = Catalog(config.data)
     check_run(config, catalog.dataset.digest)
     model = build_model(config, catalog.cameras())
-    catalog.windows(model.spec, config.data.split, config.data.train_windows).require()
+    for part in [model, *([model.pretrainer()] if "encoder" in config.stages else [])]:  # type: ignore[operator]
+        catalog.windows(part.spec, config.data.split, config.data.train_windows).require()
     if not Path(config.run.dir, "checkpoints", "planner", LATEST).exists():
         for encoder in model.modules():
             if isinstance(encoder, ImageEncoder):
@@ -66,26 +68,33 @@ def _train(ranks: Ranks, config: Experiment) -> None:
     say(f"The policy is in {folder / 'policy'}. Next: tokendrive eval {shlex.quote(str(folder))}")
 
 
-def _tokenizer(model: Planner, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
+def _upstream(stage: str, module: Trainable, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
+    """Train a part of the model and freeze it. Runs that share a folder and its settings train it once."""
     from tokendrive.train.fit import fit
 
-    tokenizer, folder = model.tokenizer, Path(config.run.dir, "checkpoints", "tokenizer")
+    folder = Path(config.run.dir, "checkpoints", stage)
     with ExitStack() as stack:
         if config.run.shared_dir:
-            settings = asdict(config.tokenizer) | asdict(config.data)
+            settings = asdict(config.schedule(stage)[1]) | asdict(config.data)
             settings = {k: v for k, v in settings.items() if k not in (*FREE_IN_SCHEDULES, "path", "workers")}
-            key = (
-                tokenizer.config,
-                tokenizer.spec,
-                settings,
-                config.seed,
-                config.trainer.precision,
-                catalog.dataset.digest,
-            )
-            folder = Path(config.run.shared_dir, f"tokenizer-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}")
+            key = (module.config, module.spec, settings, config.seed, config.trainer.precision, catalog.dataset.digest)
+            folder = Path(config.run.shared_dir, f"{stage}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}")
             stack.enter_context(held(folder, ranks, wait=True))
-        steps = fit("tokenizer", tokenizer.requires_grad_(True), folder, catalog, config, ranks, log)
-    tokenizer.requires_grad_(False)
+        steps = fit(stage, module, folder, catalog, config, ranks, log)
+    module.requires_grad_(False)
+    return steps
+
+
+def _tokenizer(model: Planner, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
+    return _upstream("tokenizer", model.tokenizer.requires_grad_(True), catalog, config, ranks, log)
+
+
+def _encoder(model: Any, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
+    """Like pretrained weights, it is the same for every seed."""
+    torch.manual_seed(0)
+    pretrainer = model.pretrainer()
+    steps = _upstream("encoder", pretrainer, catalog, replace(config, seed=0), ranks, log)
+    model.memory.encoder = pretrainer.encoder
     return steps
 
 
@@ -98,7 +107,7 @@ def _planner(model: Planner, catalog: Catalog, config: Experiment, ranks: Ranks,
 def _tokens(model: Any, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
     from tokendrive.train.tokens import write_tokens
 
-    catalog.tokens = write_tokens(model, catalog, config, ranks)
+    catalog.tokens = write_tokens(model.encoding(), catalog, config, ranks)
     return 0
 
 
@@ -116,4 +125,4 @@ def _finetune(model: Any, catalog: Catalog, config: Experiment, ranks: Ranks, lo
     return fit("finetune", finetuner, folder, catalog, config, ranks, log)
 
 
-_STAGES = {"tokenizer": _tokenizer, "tokens": _tokens, "planner": _planner, "finetune": _finetune}
+_STAGES = {"tokenizer": _tokenizer, "encoder": _encoder, "tokens": _tokens, "planner": _planner, "finetune": _finetune}

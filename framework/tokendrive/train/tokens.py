@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from tokendrive import interrupt
 from tokendrive.config import Experiment
-from tokendrive.models.world_model.model import WorldModel
+from tokendrive.models.planner import Encoding
 from tokendrive.precision import inference
 from tokendrive.ranks import Ranks
 from tokendrive.train.run_folder import held
@@ -58,22 +58,20 @@ class _Scenes(torch.utils.data.Dataset[tuple[str, np.ndarray, np.ndarray]]):
         return self.dataset.shard_names[self.dataset.shard_of[number]], keys, scenes
 
 
-def write_tokens(model: WorldModel, catalog: Catalog, config: Experiment, ranks: Ranks) -> TokenShards:
+def write_tokens(encoding: Encoding, catalog: Catalog, config: Experiment, ranks: Ranks) -> TokenShards:
     """Write the shards that are missing. Their folder is named by their stamp, so a stale one is never found."""
-    data, dataset, tokenizer = config.data, catalog.dataset, model.tokenizer
-    lists = [catalog.windows(model.spec, data.split, data.train_windows)]
-    lists += [catalog.windows(model.spec, "val", data.eval_windows)] if data.split == "train" else []
+    data, dataset = config.data, catalog.dataset
+    lists = [catalog.windows(encoding.windows, data.split, data.train_windows)]
+    lists += [catalog.windows(encoding.windows, "val", data.eval_windows)] if data.split == "train" else []
     clips, times = (np.concatenate([getattr(windows, name) for windows in lists]) for name in ("clips", "times"))
     listed = hashlib.sha256(clips.tobytes() + times.tobytes()).hexdigest()
-    stamp = weights_hash(tokenizer, FORMAT_VERSION, model.scene_spec, model.mirrors, dataset.digest, listed)
+    stamp = weights_hash(encoding.module, FORMAT_VERSION, encoding.scenes, encoding.settings, dataset.digest, listed)
     folder = Path(config.run.shared_dir or config.run.dir, f"tokens-{stamp}")
-    shards = TokenShards(folder, stamp, model.scene_spec, model.config.long_memory)
+    shards = TokenShards(folder, stamp, encoding.scenes, encoding.keeps_frames)
 
     def encode(scenes: Tensor) -> Tensor:
-        scenes = scenes.to(ranks.device)[None]
-        copies = torch.cat([scenes, tokenizer.mirror(scenes)]) if model.mirrors else scenes
         with inference(ranks.bf16, ranks.device):
-            return tokenizer.encode(copies).transpose(0, 1).short().cpu()
+            return encoding.encode(scenes.to(ranks.device)).cpu()
 
     with held(folder, ranks, wait=True):
         shard_of = dataset.shard_of[clips]
@@ -85,7 +83,7 @@ def write_tokens(model: WorldModel, catalog: Catalog, config: Experiment, ranks:
         )
         workers = ranks.loading(1, config.seed, data.workers).workers
         loader = DataLoader(scenes, batch_size=None, sampler=chunks, num_workers=workers, worker_init_fn=shield)
-        tokenizer.to(ranks.device).eval()
+        encoding.module.to(ranks.device).eval()
         with progress("tokens", len(mine)) as show:
             running = takewhile(lambda _: not interrupt.received(), loader)
             for done, (shard, group) in enumerate(groupby(running, itemgetter(0)), 1):
@@ -93,7 +91,7 @@ def write_tokens(model: WorldModel, catalog: Catalog, config: Experiment, ranks:
                 if not interrupt.received():  # or the shard may be incomplete
                     shards.write(shard, torch.cat(keys).numpy(), torch.cat(tokens).numpy())
                     show(done, "shards")
-        tokenizer.cpu()
+        encoding.module.cpu()
         if ranks.any(interrupt.received()):
             raise interrupt.Interrupted("stopped while writing tokens. Run it again to resume.")
     say(f"tokens: in {folder}" if missing else "tokens: already finished")

@@ -10,13 +10,15 @@ from tokendrive.config import Sampling, at_least, require
 from tokendrive.decode import Draw, generate
 from tokendrive.models.compact_va.intent import Intent, IntentConfig
 from tokendrive.models.compact_va.memory import Memory, MemoryConfig, MotionEmbedding
-from tokendrive.models.planner import Planner, PlannerConfig
+from tokendrive.models.compact_va.perception import Perception, PerceptionConfig
+from tokendrive.models.planner import Encoding, Planner, PlannerConfig
 from tokendrive.nn.encoder import EncoderConfig
 from tokendrive.nn.transformer import TransformerConfig, embedding
 from tokendrive.sequence import Layout, Prefix, TokenModel
 from tokendrive.tokenizers.trajectory import TrajectoryConfig, TrajectoryTokenizer
 from tokendrive_data.batches import Batch
 from tokendrive_data.clip import Command
+from tokendrive_data.window import WindowSpec
 from tokendrive_data.windows import Windows
 
 
@@ -27,6 +29,7 @@ class CompactVAConfig(PlannerConfig):
     history_steps: int = 4  # the ego history token spans this many of memory.frame_dt
     history_turns: bool = True  # false hides its steering, which a planner otherwise copies in place of seeing the road
     encoder: EncoderConfig = field(default_factory=EncoderConfig)
+    perception: PerceptionConfig = field(default_factory=PerceptionConfig)  # for the `encoder` stage
     memory: MemoryConfig = field(default_factory=MemoryConfig)
     intent: IntentConfig = field(default_factory=IntentConfig)
     backbone: TransformerConfig = field(default_factory=TransformerConfig)
@@ -75,8 +78,30 @@ class CompactVA(Planner):
             frame_times=self.memory.frame_times,
         )
 
+    @classmethod
+    def check_stages(cls, config: CompactVAConfig, stages: list[str]) -> None:
+        pretrained = ["tokenizer", "encoder", "tokens", "planner"]
+        message = f"stages={stages}: this model's are {list(cls.stages)}, or {pretrained} to pretrain its encoder"
+        require(stages in (list(cls.stages), pretrained), message)
+
+    def pretrainer(self) -> Perception:
+        return Perception(self.config.perception, self.config.encoder, self.spec.cameras, self.config.backbone.width)
+
+    def encoding(self) -> Encoding:
+        """Every frame of the full history, so that all variants share one set of shards."""
+        levels, encoder = self.config.memory, self.memory.encoder
+        times = tuple(levels.frame_dt * age for age in range(1 - sum(levels.steps), 1))
+        scenes = WindowSpec(cameras=self.spec.cameras, size=self.spec.size, frame_times=times)
+        return Encoding(encoder, lambda frames: encoder(frames).half(), self.spec, scenes)
+
     def prepare(self, windows: Windows) -> None:
-        self.backbone.start_alike(dict.fromkeys(("speed", "steering"), 2 * self.tokenizer.fsq.implicit_codebook.cpu()))
+        self.backbone.start_alike(dict.fromkeys(("speed", "steering"), 2 * self.tokenizer.codebook.cpu()))
+
+    def _recall(self, batch: Batch) -> Prefix:
+        if "tokens" not in batch:
+            return self.memory(batch)
+        count, stride = len(self.memory.frame_times), self.memory.stride
+        return self.memory.remember(batch["tokens"][:, -1 - (count - 1) * stride :: stride].float(), batch)
 
     def prompt(self, memory: Prefix, intent: Tensor | None, batch: Batch) -> Prefix:
         tail = [] if intent is None else [intent]
@@ -91,14 +116,14 @@ class CompactVA(Planner):
         """Equation 3."""
         speed = self.tokenizer.start_speed(batch["past"])
         tokens, _ = self.tokenizer.round_trip(batch["future"], speed)
-        memory = self.memory(batch)
+        memory = self._recall(batch)
         intent, terms = self.intent.learn(memory.tokens, batch, speed) if self.intent else (None, {})
         states = self.backbone(self.prompt(memory, intent, batch), self.backbone.embed(tokens, slice(None)))
         trajectory = torch.stack(list(self.backbone.cross_entropy(states, tokens).values())).mean()
         return terms | {"loss": trajectory + terms.get("loss", 0), "trajectory": trajectory}
 
     def plan(self, batch: Batch, sampling: Sampling) -> dict[str, Tensor]:
-        memory, intent, notes = self.memory(batch), None, {}
+        memory, intent, notes = self._recall(batch), None, {}
         if self.intent:
             intent, notes["intent_code"] = self.intent.infer(memory.tokens, batch.get("intent"))
         tokens = generate(self.backbone, self.prompt(memory, intent, batch), batch["seed"], Draw.of(sampling))

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from tokendrive.config import Sampling, require
 from tokendrive.decode import UNKNOWN, Draw, generate
-from tokendrive.models.planner import Planner
+from tokendrive.models.planner import Encoding, Planner
 from tokendrive.models.world_model.config import WorldModelConfig
 from tokendrive.models.world_model.context import Context
 from tokendrive.nn.moe import routing_terms
 from tokendrive.nn.noise import uniform
 from tokendrive.sequence import Layout, Prefix, Slot, TokenModel
 from tokendrive.tokenizers.actions import ActionTokenizer
-from tokendrive.tokenizers.scene import SceneTokenizer, either, mirror_frames, mirror_order
+from tokendrive.tokenizers.scene import SceneTokenizer, either, mirror_frames, mirror_order, sheet
 from tokendrive_data.batches import Batch
 from tokendrive_data.clip import Command
 from tokendrive_data.progress import say
@@ -101,6 +101,13 @@ class WorldModel(Planner):
         if backbone.places is not None:
             places = backbone.places.view(self.frames, self.per_frame, -1)
             places.copy_(places[:1] + places[:, -1:] / 2)
+
+    def encoding(self) -> Encoding:
+        def encode(scenes: Tensor) -> Tensor:
+            copies = torch.stack([scenes, self.tokenizer.mirror(scenes[None])[0]]) if self.mirrors else scenes[None]
+            return self.tokenizer.encode(copies).transpose(0, 1).to(torch.uint16)
+
+        return Encoding(self.tokenizer, encode, self.spec, self.scene_spec, self.config.long_memory, self.mirrors)
 
     def track(self, past: Tensor) -> Tensor:
         """The poses [batch, history + 1, 3] of the history's scenes, and one before them."""
@@ -249,8 +256,8 @@ class WorldModel(Planner):
         if not self.config.scenes:
             return {}
         imagined, _ = self.imagine(batch, self.config.steps, batch["future"])
-        truth, imagined = (self.tokenizer.decode(x) for x in (self._scenes(batch, future=True), imagined))
-        return {"imagined": self.tokenizer.sheet(truth, imagined)}
+        tokenizer, truth = self.tokenizer, self._scenes(batch, future=True)
+        return {"imagined": sheet(*(tokenizer.rgb(tokenizer.decode(tokens)) for tokens in (truth, imagined)))}
 
 
 def _mirrored(poses: Tensor) -> Tensor:

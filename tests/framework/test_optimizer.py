@@ -1,0 +1,40 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tokendrive.config import Schedule
+from tokendrive.train.optimizer import make_optimizer, orthogonalize
+
+
+@pytest.mark.parametrize(("rows", "columns", "rank"), [(8, 8, 8), (16, 90, 16), (90, 16, 3), (64, 200, 1), (1, 9, 1)])
+def test_orthogonalizing_applies_the_quintic_to_each_singular_value(rows, columns, rank):
+    torch.manual_seed(0)
+    x = torch.randn(2, rows, rank) @ torch.randn(2, rank, columns)
+    u, values, v = torch.linalg.svd(x.double(), full_matrices=False)
+    values = values / values.norm(dim=1, keepdim=True)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    torch.testing.assert_close(orthogonalize(x).double(), u * values[:, None] @ v, atol=5e-3, rtol=0)
+    assert not orthogonalize(0 * x).any()
+
+
+def test_muon_steps_as_torchs_muon_on_layers_and_as_its_adamw_on_the_rest():
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Embedding(9, 6), nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 4))
+    theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
+    optimizer = make_optimizer(ours, Schedule(optimizer="muon", weight_decay=0.5))
+    references = [
+        torch.optim.Muon([theirs[1].weight, theirs[3].weight], weight_decay=0.5, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([theirs[0].weight], betas=(0.9, 0.95), weight_decay=0.5),
+        torch.optim.AdamW([theirs[1].bias, theirs[3].bias], betas=(0.9, 0.95), weight_decay=0),
+    ]
+    for _ in range(5):
+        for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        for each in (optimizer, *references):
+            each.step()
+    for a, b, before in zip(ours.parameters(), theirs.parameters(), start.parameters(), strict=True):
+        assert torch.dist(a, b) < 0.04 * torch.dist(b, before)  # torch's own is in bf16

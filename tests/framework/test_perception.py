@@ -1,0 +1,70 @@
+"""COMPACT-VA with a pretrained encoder: the `encoder` and `tokens` stages."""
+
+import pytest
+import torch
+from builders import noisy_clip, write
+from commands import invoke
+from jobs import assert_same_weights, settings, weights
+
+from tokendrive import Policy
+from tokendrive.experiment import load_experiment
+from tokendrive.ranks import Ranks
+from tokendrive.train.checkpoint import load_checkpoint
+from tokendrive.train.tokens import write_tokens
+from tokendrive_data.batches import collate
+from tokendrive_data.errors import UserError
+from tokendrive_data.windows import Catalog
+
+BRIEF = [f"{stage}.{key}=4" for stage in ("tokenizer", "encoder", "trainer") for key in ("batch_size", "val_windows")]
+BRIEF += ["tokenizer.max_steps=2", "encoder.max_steps=3", "trainer.max_steps=4", "data.train_windows=marks"]
+
+
+def train(world, run, *more):
+    invoke("train", "compact_va/benchmark", *settings(world, run, f"run.shared_dir={run.parent}/shared", *BRIEF, *more))
+    return run
+
+
+@pytest.fixture(scope="module")
+def runs(world, tmp_path_factory):
+    home = tmp_path_factory.mktemp("perception")
+    variants = ["discrete", "short", "sparse"]
+    return {name: train(world, home / name, f"model.variant={name}", f"seed={k}") for k, name in enumerate(variants)}
+
+
+def test_all_variants_and_seeds_share_one_frozen_encoder_and_one_set_of_shards(runs):
+    shared = runs["short"].parent / "shared"
+    [checkpoint], [_] = shared.glob("encoder-*/latest.ckpt"), shared.glob("tokens-*")
+    pretrained = {name: x for name, x in load_checkpoint(checkpoint)["model"].items() if name.startswith("encoder.")}
+    assert len(pretrained) > 8
+    for run in runs.values():
+        assert all(torch.equal(weights(run)[f"memory.{name}"], x) for name, x in pretrained.items())
+
+
+@pytest.mark.parametrize("variant", ["discrete", "short", "sparse"])
+def test_stored_tokens_give_the_loss_that_the_frames_give(runs, variant, monkeypatch):
+    config, model = load_experiment(runs[variant] / "config.yaml"), Policy.load(runs[variant], "cpu", "32-true").model
+    catalog, seen = Catalog(config.data), []
+    model.backbone.register_forward_pre_hook(lambda module, args: seen.append(args[0].tokens))
+    plain = model.loss(collate(list(catalog.windows(model.spec, "val", "marks"))))
+    monkeypatch.setattr("tokendrive_data.window.decode_jpeg", None)
+    ranks = Ranks(config.trainer, 0, torch.device("cpu"))
+    catalog.tokens = write_tokens(model.encoding(), catalog, config, ranks)
+    stored = model.loss(collate(list(catalog.windows(model.spec, "val", "marks"))))
+    torch.testing.assert_close(*seen, atol=5e-3, rtol=2e-3)  # they are stored in float16
+    assert stored["loss"].item() == pytest.approx(plain["loss"].item(), rel=1e-3)
+
+
+def test_a_resume_with_muon_is_exact(runs, world, monkeypatch):
+    resumed = runs["discrete"].parent / "resumed"
+    with monkeypatch.context() as patch:
+        saved = resumed / "checkpoints/planner/latest.ckpt"
+        patch.setattr("tokendrive.interrupt.received", saved.exists)
+        with pytest.raises(UserError, match="stopped and saved at planner step 2"):
+            train(world, resumed, "trainer.checkpoint_every=1")
+    assert_same_weights(train(world, resumed), runs["discrete"])
+
+
+def test_data_without_a_map_is_refused_before_anything_trains(tmp_path):
+    with pytest.raises(UserError, match="no map and agents"):
+        train(write(tmp_path / "data", [noisy_clip(0)]), tmp_path / "run", "data.split=all")
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
