@@ -10,4 +10,9 @@ cells:
   - {model.variant: continuous}
   - {model.variant: discrete, model.intent.aux_weight: 0, model.intent.distance_weight: 0}
 seeds: [0]
-metrics: [ade, stop_success_rate, go_success_rate, decision_success_rate, roll_through_rate, twin_accuracy]
+eval: {metrics.scene: false, trainer.batch_size: 64}
+drive: {scenes: 160, videos: 0}
+groups:
+  memory: [four_way_stop, hidden_cross_traffic, unprotected_turn]
+  ordinary: [ordinary]
+metrics: [twin_accuracy, decision_success_rate, stop_success_rate, roll_through_rate, min_ade_6, drive_success]

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from tokendrive import interrupt
 from tokendrive.config import Sampling
 from tokendrive.plan import Plan
 from tokendrive.video import write_video
 from tokendrive_data.bev import Surroundings
 from tokendrive_data.clip import Agents, Kind
 from tokendrive_data.errors import UserError
-from tokendrive_data.files import write_bytes
+from tokendrive_data.files import read_versioned, write_bytes
 from tokendrive_data.geometry import to_world
 from tokendrive_data.progress import track
 from tokendrive_data.workers import in_parallel
@@ -33,10 +34,12 @@ if TYPE_CHECKING:
     from tokendrive.policy import Policy
 
 FORMAT_VERSION = 1
+RESULTS = "results.json"
+METRICS = ("success", "progress", *FAULTS)
 BUILT_IN: dict[str, Controls | None] = {"expert": None, "constant-velocity": (0.0, 0.0)}
 HANDOVER_S = 1.0  # the expert drives until then, and the policy watches
 PREVIEW_S = 1.0
-PURSUIT_S, PURSUIT_M = 0.6, 2.5  # how far along the plan it steers for: the greater of the two
+PURSUIT_S, PURSUIT_M = 0.4, 1.0  # how far along the plan it steers for: the greater of the two
 STANDING_M = 0.15  # a plan that goes less far within PREVIEW_S means to stand
 MAX_MPS2, MAX_CURVATURE = 4.0, 0.35
 MAX_SCENES = 100_000
@@ -182,14 +185,16 @@ def drive(policy: str | Path, options: DriveOptions) -> dict[str, Any]:
         "scenarios": {name: {"scenes": len(group), **_means(group)} for name, group in groups.items() if group},
     }
     results = {"format_version": FORMAT_VERSION, **summary, "settings": asdict(options), "rows": rows}
-    write_bytes(out / "results.json", json.dumps(results, indent=1).encode())
+    write_bytes(out / RESULTS, json.dumps(results, indent=1).encode())
     return summary
 
 
+def read_results(folder: Path) -> dict[str, Any]:
+    return read_versioned(folder / RESULTS, "drive", FORMAT_VERSION, "Delete its folder, and drive again.")
+
+
 def _means(rows: list[Row]) -> dict[str, float]:
-    columns = {name: [row[name] for row in rows] for name in ("success", "progress")}
-    columns |= {fault: [fault in row["faults"] for row in rows] for fault in FAULTS}
-    return {name: float(np.mean(column)) for name, column in columns.items()}
+    return {name: float(np.mean([row.get(name, name in row["faults"]) for row in rows])) for name in METRICS}
 
 
 def _new_folder(named: str, parent: Path) -> Path:
@@ -204,6 +209,8 @@ def _new_folder(named: str, parent: Path) -> Path:
 
 
 def _drive_group(driver: "Policy | str", options: DriveOptions, out: Path, group: int) -> list[Row]:
+    if interrupt.received():  # in a job, which listens for signals
+        raise interrupt.Interrupted("the drive did not finish. Run it again.")
     scenes, videos = [], {}
     for pair in range(math.ceil(options.scenes / 2))[group * GROUP_PAIRS : (group + 1) * GROUP_PAIRS]:
         index, place = divmod(pair, len(options.scenarios))

@@ -50,8 +50,13 @@ class Prefix:
 class _CrossEntropy(Layer):
     """A layer of its own, so that compiling fuses it and the logits never exist in float32."""
 
-    def forward(self, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(F.linear(hidden, head).float().flatten(0, 1), targets.flatten())
+    def forward(self, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+        logits = F.linear(hidden, head).float().flatten(0, 1)
+        if weights is None:
+            return F.cross_entropy(logits, targets.flatten())
+        return (
+            (F.cross_entropy(logits, targets.flatten(), reduction="none").view(targets.shape) * weights).sum(1).mean()
+        )
 
 
 class TokenModel(nn.Module):
@@ -132,12 +137,14 @@ class TokenModel(nn.Module):
         positions = torch.cat([positions, *(at[p.flatten()] for p in places)])
         return torch.cat([x, queries.expand(len(x), -1, -1)], 1), positions, partial(_attend_with_queries, mask)
 
-    def cross_entropy(self, states: dict[str, Tensor], tokens: Tensor) -> dict[str, Tensor]:
-        """Each slot name's mean loss."""
+    def cross_entropy(
+        self, states: dict[str, Tensor], tokens: Tensor, weights: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Each slot name's mean loss, or its sum with `weights` [n] over its tokens."""
         losses = {}
         for name, hidden in states.items():
             targets = tokens[:, self.get_buffer(f"{name}_places")[-hidden.shape[1] :]]
-            losses[name] = self.score(hidden, self.head[self.layout.vocabulary[name]], targets)
+            losses[name] = self.score(hidden, self.head[self.layout.vocabulary[name]], targets, weights)
         return losses
 
 

@@ -16,6 +16,7 @@ from tokendrive_data.geometry import box_corners, find_stops, step_speeds, to_lo
 from tokendrive_data.window import DECISION, WindowSpec, cut_window
 from tokendrive_data.world import WorldOptions, generate
 from tokendrive_data.world.clips import film_pair
+from tokendrive_data.world.mistakes import teach
 from tokendrive_data.world.render import CAMERAS, Renderer, extrinsics, intrinsics
 from tokendrive_data.world.scenarios import SCENARIOS, draw_pair
 from tokendrive_data.world.shapes import building
@@ -226,12 +227,41 @@ def test_the_world_needs_no_torch():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-def test_swerves_take_only_ordinary_training_clips_off_the_lane_and_back():
-    from tokendrive_data.world.clips import film_pair
+def test_the_expert_is_never_boxed_in_by_a_turning_lead():
+    for index in (130, 779):  # their first draws lock the lead with an oncoming car
+        assert all(drive.ego.s >= scene.goal for scene, drive in draw_pair("ordinary", 0, index))
 
-    def worst_offset(swerves, split):
-        clip = film_pair("ordinary", 0, WorldOptions(width=16, height=8, cameras=["front"], swerves=swerves), split)[0]
-        lanes = shapely.MultiLineString(clip.map.centerlines)
-        return shapely.distance(lanes, shapely.points(clip.poses[80 : len(clip.cameras["front"].times) * 5, :2])).max()
 
-    assert worst_offset(True, "val") == worst_offset(False, "train") < worst_offset(True, "train") < 1
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_after_every_mark_of_a_drive_with_mistakes_the_expert_drives_rightly(scenario, monkeypatch):
+    steps, step = {}, Traffic.step
+
+    def recorded(traffic, controls=None):
+        steps[traffic.steps] = Traffic(traffic.cars, traffic.steps)
+        step(traffic, controls)
+
+    differ = 0
+    for index in range(3):
+        take = draw_pair(scenario, 4, index)[index % 2]
+        with monkeypatch.context() as patch:
+            patch.setattr(Traffic, "step", recorded)
+            scene, drive = teach(take, [index], errs=True)
+        poses = drive.poses()[:, 0]
+        differ += not np.allclose(poses[:160], take[1].run_to(8).poses()[:160, 0], atol=0.3)
+        assert len(scene.marks) > 4 and DECISION not in scene.marks
+        for time in scene.marks.values():
+            now = round(time / DT)
+            expert = steps[now].run_to(time + 1.25).poses()[: len(poses) - now, 0]
+            assert expert == pytest.approx(poses[now : now + len(expert)], abs=0.25)
+    assert differ >= 2
+
+
+def test_mistakes_leave_validation_clips_and_faultless_twins_as_they_are():
+    def pair(index, split, **more):
+        return film_pair("four_way_stop", index, WorldOptions(width=16, height=8, cameras=["front"], **more), split)
+
+    for index, split in ((1, "val"), (0, "train")):
+        for plain, taught in zip(pair(index, split), pair(index, split, mistakes=True), strict=True):
+            assert np.array_equal(plain.poses, taught.poses)
+            assert plain.marks.items() <= taught.marks.items()
+            assert (len(taught.marks) > 2) == (split == "train")

@@ -145,3 +145,16 @@ def test_trajectory_tokens_decode_to_the_path_that_the_encoder_followed(levels):
     with torch.autocast("cpu", torch.bfloat16):
         tokens, path = model.tokenizer.round_trip(batch["future"], speed)
     torch.testing.assert_close(model.tokenizer.decode(tokens, speed), path)
+
+
+def test_the_discount_weighs_each_chunk_of_the_horizon_less_than_the_one_before():
+    model, states = random_model("model.variant=short", "model.discount=0.5"), {}
+    batch = collate([cut_window(noisy_clip(k), 6.0, model.spec) for k in range(2)])
+    model.backbone.register_forward_hook(lambda module, args, out: states.update(out))
+    loss = model.loss(batch)["loss"]
+    tokens, _ = model.tokenizer.round_trip(batch["future"], model.tokenizer.start_speed(batch["past"]))
+    total = 0
+    for place, name in enumerate(["speed", "steering"] * 8):
+        logits = model.backbone.logits(states[name][:, place // 2], name)
+        total += 0.5 ** (place // 2) * torch.nn.functional.cross_entropy(logits, tokens[:, place])
+    torch.testing.assert_close(loss, total / (2 * (2 - 0.5**7)))

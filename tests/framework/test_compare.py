@@ -50,6 +50,13 @@ def test_differences_are_paired_and_given_by_scenario(logged, rolling):
     assert (agreeing["mean"], agreeing["verdict"]) == (1, "")
 
 
+def test_a_figure_of_all_windows_at_once_is_compared_without_an_interval(logged):
+    first, second = (replace(logged, about=logged.about | {"overall": {"dinov2_frechet": [x, 9]}}) for x in (5.0, 3.5))
+    found = compare({"a": first, "b": second})["metrics"]["dinov2_frechet"]
+    assert found["means"] == {"a": 5.0, "b": 3.5}
+    assert found["differences"]["b"]["mean"] == -1.5 and np.isnan(found["differences"]["b"]["low"])
+
+
 def test_the_table_shows_scenarios_and_caveats(logged, rolling, tmp_path):
     logged.save(tmp_path / "a")
     rolling.save(tmp_path / "[b]")

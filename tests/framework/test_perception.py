@@ -16,7 +16,7 @@ from tokendrive_data.errors import UserError
 from tokendrive_data.windows import Catalog
 
 BRIEF = [f"{stage}.{key}=4" for stage in ("tokenizer", "encoder", "trainer") for key in ("batch_size", "val_windows")]
-BRIEF += ["tokenizer.max_steps=2", "encoder.max_steps=3", "trainer.max_steps=4", "data.train_windows=marks"]
+BRIEF += ["tokenizer.max_steps=2", "encoder.max_steps=3", "trainer.max_steps=4"]
 
 
 def train(world, run, *more):

@@ -61,6 +61,9 @@ def test_random_draws_follow_their_laws_and_stay_when_more_are_added():
         ("eval: {max_window: 4}", "no setting max_window"),
         ("eval: {data.split: test}", "no usable window in split test"),
         ("metrics: [adee]", "no metric adee"),
+        ("drive: {scene: 4}", "no setting scene"),
+        ("groups: {stops: four_way_stop}", "a list of scenarios"),
+        ("groups: {stops: [four_way]}", "no scenario 'four_way'"),
         ("seeds: [1, 1]", "different numbers"),
         ("grid: {" + ", ".join(f"k{k}: [0, 1]" for k in range(60)) + "}", "from 1 to 1000 runs"),
     ],
@@ -101,7 +104,8 @@ def test_a_changed_sweep_keeps_the_runs_that_are_the_same_and_no_other(world):
 
 def test_a_sweep_survives_a_failed_cell_shares_stages_and_skips_what_finished(world, trained, own_model, monkeypatch):
     monkeypatch.setenv("BROKEN_VARIANT", "short")
-    cells = "cells: [{model.variant: short}, {model.variant: discrete, seeds: [0, 1]}]\neval: {max_windows: 8}"
+    cells = "cells: [{model.variant: short}, {model.variant: discrete, seeds: [0, 1]}]\neval: {max_windows: 12}"
+    cells += "\ndrive: {scenes: 6, videos: 0}\ngroups: {two: [four_way_stop, unprotected_turn, ordinary]}"
     sweep = ["sweep", written(cells, own_model), *settings(world, "sweep", "cluster.parallel=2")]
     with pytest.raises(UserError, match="1 of 3 runs failed"):
         invoke(*sweep)
@@ -119,9 +123,15 @@ def test_a_sweep_survives_a_failed_cell_shares_stages_and_skips_what_finished(wo
     assert [summary["about"]["split"] for summary in summaries] == ["val", "val"]
     ade = [summary["metrics"]["ade"] for summary in summaries]
     assert finished["metrics"]["ade"] == pytest.approx({"mean": np.mean(ade), "std": np.std(ade, ddof=1), "seeds": 2})
-    assert f"{np.mean(ade):.3f} ± {np.std(ade, ddof=1):.3f}" in invoke(*sweep, "--status")
+    for metric, key, file in (("ade", "ade", "eval/*/windows.jsonl"), ("drive_progress", "progress", "drive/*/*.json")):
+        texts = [next(folder.glob(file)).read_text() for folder in folders]
+        rows = [map(json.loads, text.splitlines()) if key == "ade" else json.loads(text)["rows"] for text in texts]
+        means = [np.mean([row[key] for row in own if row["scenario"] != "hidden_cross_traffic"]) for own in rows]
+        assert finished["groups"]["two"][metric]["mean"] == pytest.approx(np.mean(means))
+        assert finished["metrics"][metric]["mean"] != pytest.approx(np.mean(means))
+    assert "{mean:.3f} ± {std:.3f}".format(**finished["groups"]["two"]["ade"]) in invoke(*sweep, "--status")
     rows = list(csv.DictReader(Path("sweep/results.csv").read_text().splitlines()))
-    assert float(rows[1]["ade_mean"]) == pytest.approx(np.mean(ade))
+    assert float(rows[2]["ade_mean"]) == pytest.approx(np.mean(ade))
 
     script = invoke(*sweep, "--dry-run")
     assert "variant-short" in script and "variant-discrete" not in script

@@ -1,6 +1,7 @@
 """Filming the expert's drives, and writing them as a dataset."""
 
 import math
+import zlib
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from tokendrive_data.build import BuildOptions, Job, build_dataset
 from tokendrive_data.clip import Agents, Camera, Clip, Kind
 from tokendrive_data.errors import UserError
 from tokendrive_data.manifest import Manifest
-from tokendrive_data.window import DECISION
+from tokendrive_data.world.mistakes import teach
 from tokendrive_data.world.render import Renderer, check_rig, extrinsics, intrinsics
 from tokendrive_data.world.scenarios import BODY, FRAME_S, SCENARIOS, Scene, check_scenarios, draw_pair
 from tokendrive_data.world.traffic import DT, TICK, Traffic
@@ -30,7 +31,7 @@ class WorldOptions(BuildOptions):
     width: int = 128
     height: int = 64
     until: Literal["exit", "decision"] = "exit"  # where the frames end; an ordinary clip's decision is its last mark
-    swerves: bool = False  # in ordinary training clips the expert errs and recovers, which closed-loop driving needs
+    mistakes: bool = False  # for closed loop: training clips are marked throughout, and in half the expert errs
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,13 +55,17 @@ def generate(out: Path, options: WorldOptions) -> Manifest:
 
 
 def film_pair(scenario: str, index: int, options: WorldOptions, split: str = "") -> list[Clip]:
-    takes = draw_pair(scenario, options.seed, index, options.swerves and split == "train")
+    takes = draw_pair(scenario, options.seed, index)
+    twins = takes[0][0].log == takes[1][0].log
+    if options.mistakes and split == "train":
+        seed = [zlib.crc32(scenario.encode()), options.seed, index]
+        takes = [teach(take, [*seed, 1 if twins else k + 1], errs=index % 2 == 1) for k, take in enumerate(takes)]
     ends = [_last_frame(scene, drive, options) for scene, drive in takes]
     clips, renderer = [], None
     for (scene, drive), end in zip(takes, ends, strict=True):
         if renderer is None or renderer.scenery is not scene.scenery:
             renderer = Renderer(scene.scenery, options.cameras, options.width, options.height)
-        poses = drive.run_to((max(ends) if DECISION in scene.marks else end) + HORIZON_S).poses()
+        poses = drive.run_to((max(ends) if twins else end) + HORIZON_S).poses()
         times = np.arange(len(poses)) / round(1 / DT)
         filmed = slice(0, round(end / DT) + 1, TICK)
         frames = renderer.film(poses[filmed], scene.vehicles)
@@ -81,7 +86,7 @@ def film_pair(scenario: str, index: int, options: WorldOptions, split: str = "")
             body=BODY,
         )
         clips.append(clip)
-    if clips[0].log == clips[1].log:
+    if twins:
         clips[0].twin_poses, clips[1].twin_poses = clips[1].poses, clips[0].poses
     return clips
 

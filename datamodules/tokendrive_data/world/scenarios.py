@@ -203,12 +203,14 @@ def _hidden(scene: Scene, poses: np.ndarray) -> np.ndarray:
     return layers(places, sizes, solid=np.ones(len(sizes), bool))[:, -1] < 0
 
 
-def ordinary(rng: Rng, swerves: bool = False) -> list[Take]:
+def ordinary(rng: Rng) -> list[Take]:
     """Two unrelated drives, in which the present picture and the command are enough."""
-    return [_ordinary(rng, name, swerves) for name in "ab"]
+    takes = [_ordinary(rng, name) for name in "ab"]
+    blocked = any(drive.ego.s < scene.goal for scene, drive in takes)  # a turning lead can lock with an oncoming car
+    return [] if blocked else takes
 
 
-def _ordinary(rng: Rng, name: str, swerves: bool) -> Take:
+def _ordinary(rng: Rng, name: str) -> Take:
     stops = rng.random() < 0.3
     junction = _junction(rng, "stop" if stops else "none", "stop", bend=0.7)
     command = Command(int(rng.integers(3)))
@@ -235,8 +237,6 @@ def _ordinary(rng: Rng, name: str, swerves: bool) -> Take:
     if not stops and rng.random() < 0.5:
         route = junction.route(RIGHT if rng.random() < 0.5 else LEFT, Command.STRAIGHT)
         scene.cars.append(timed(_car(rng, route, line=route.entry, rank=1), _standing, rng.uniform(1, 5)))
-    if swerves and isinstance(ego, Ego):
-        ego.swerves = [(s + rng.uniform(0, 11), rng.uniform(-0.1, 0.1)) for s in np.arange(ego.s, scene.goal, 14)]
     drive = Traffic(scene.cars).run_until(lambda car: car.s >= scene.goal)
     # One mark in each third of the drive.
     thirds = 1 + (drive.time - 2) * (np.arange(3) + rng.uniform(0, 0.8, 3)) / 3
@@ -254,10 +254,10 @@ def check_scenarios(names: Sequence[str]) -> None:
         raise UserError(f"scenarios=[{','.join(names)}]: choose one or more of {', '.join(SCENARIOS)}, each once")
 
 
-def draw_pair(scenario: str, seed: int, index: int, swerves: bool = False) -> list[Take]:
+def draw_pair(scenario: str, seed: int, index: int) -> list[Take]:
     """A scenario's two scenes of this number: twins, the early one first, or two ordinary drives."""
     rng = np.random.default_rng([zlib.crc32(scenario.encode()), seed, index])
-    while not (takes := ordinary(rng, swerves) if scenario == "ordinary" else SCENARIOS[scenario](rng)):
+    while not (takes := SCENARIOS[scenario](rng)):
         pass
     for scene, _ in takes:
         pair = f"{scenario}-{seed}-{index:06d}"

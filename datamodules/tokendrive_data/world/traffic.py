@@ -20,7 +20,6 @@ TICK = 5  # steps from one frame to the next, and from one look at the road to t
 JERK_MPS3 = 6.0
 EMERGENCY_MPS2 = 7.0
 STEERING_M = 5.0  # the distance over which an offset from the lane dies away
-SWERVE_M = 2.5
 LOOK_M = 30.0
 GAP_M, GAP_S = 2.0, 1.0  # kept to the car ahead
 AT_LINE_M = 4.0  # a car has arrived when it stops with its front this near its line...
@@ -144,7 +143,6 @@ class Ego(Car):
 
     position: tuple[float, float, float] = (0.0, 0.0, 0.0)
     offset: tuple[float, float] = (0.0, 0.0)  # metres to the left of its route, and radians
-    swerves: Sequence[tuple[float, float]] = ()  # where on its route the expert steers wrongly, and by what curvature
 
     @property
     def pose(self) -> tuple[float, float, float]:
@@ -153,7 +151,6 @@ class Ego(Car):
     def decide(self, time: float, others: Sequence[Car]) -> Controls:
         acceleration, curvature = super().decide(time, others)
         left, askew = self.offset
-        curvature += sum(error for start, error in self.swerves if 0 <= self.s - start < SWERVE_M)
         return acceleration, curvature - left / STEERING_M**2 - 2 * math.sin(askew) / STEERING_M
 
     def _travel(self, before: float, curvature: float) -> None:

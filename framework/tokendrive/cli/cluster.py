@@ -40,7 +40,7 @@ def sweep(
 ) -> None:
     """Train and evaluate a sweep's unfinished runs, and give one table over seeds.
 
-    KEY=VALUE changes every run. cluster.KEY changes the profile, sweep.KEY the sweep and eval.KEY the evaluation.
+    KEY=VALUE changes every run. cluster.KEY, sweep.KEY, eval.KEY and drive.KEY change those.
     """
     from tokendrive.launch.sweep import plan_sweep
     from tokendrive.launch.table import results
@@ -70,17 +70,13 @@ def _print_results(found: dict[str, Any]) -> None:
     def shown(figures: dict[str, Any] | None) -> str | None:
         return " ± ".join(f"{figures[k]:.3f}" for k in ("mean", "std") if figures[k] is not None) if figures else None
 
-    print_table(
-        ["cell", "seeds", *found["columns"]],
-        [
-            [
-                cell["cell"],
-                f"{cell['finished']}/{len(cell['runs'])}",
-                *(shown(cell["metrics"].get(name)) for name in found["columns"]),
-            ]
-            for cell in found["cells"]
-        ],
-    )
+    for group in found["cells"][0]["groups"] or [""]:
+        rows = []
+        for cell in found["cells"]:
+            metrics = cell["groups"].get(group, cell["metrics"])
+            seeds = f"{cell['finished']}/{len(cell['runs'])}"
+            rows.append([cell["cell"], seeds, *(shown(metrics.get(name)) for name in found["columns"])])
+        print_table([group or "cell", "seeds", *found["columns"]], rows)
     for caveat in found["caveats"]:
         print(f"Note: {caveat}.")
 

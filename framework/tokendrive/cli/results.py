@@ -19,6 +19,7 @@ def compare(
 ) -> None:
     """Give each run's difference from the first, on the same windows, with bootstrap intervals."""
     from tokendrive.evaluate.results import Evaluation
+    from tokendrive.metrics.names import shown
     from tokendrive.report import compare as comparison
     from tokendrive.report.bootstrap import FEW_LOGS
 
@@ -32,11 +33,11 @@ def compare(
 
     for number, (name, evaluation) in enumerate(evaluations.items(), 1):
         print(f"#{number}  {evaluation.folder}", *result["caveats"][name], sep="\n    Note: ")
-    scenarios = result["scenarios"].items()
+    scenarios, source = result["scenarios"].items(), evaluations[names[0]].about.get("source", "")
     tables = [("all", result), *((name, table) for name, table in scenarios if table["windows"] < result["windows"])]
     for title, table in tables:
         print(f"\n{title}: {table['windows']} windows from {table['logs']} logs")
-        _print_differences(names, table["metrics"])
+        _print_differences(names, {name: row for name, row in table["metrics"].items() if shown(name, source)})
     print(f"\nDifferences are over the windows that count in both runs (n), with {result['level']:.0%} intervals.")
     if any(table["logs"] < FEW_LOGS for _, table in tables):
         print(f"Intervals resample whole logs: one log gives none, and fewer than {FEW_LOGS} give rough ones.")

@@ -41,6 +41,7 @@ def evaluate(
 ) -> None:
     """Score a policy's plans, and write one row per window."""
     from tokendrive.evaluate import run
+    from tokendrive.metrics.names import shown
 
     evaluation = run.evaluate(policy, overrides or ())
     if not speaks():
@@ -55,6 +56,7 @@ def evaluate(
         [
             [name, value, summary["counts"][name], *(part["metrics"].get(name) for part in scenarios.values())]
             for name, value in summary["metrics"].items()
+            if shown(name, evaluation.about["source"])
         ],
     )
     for caveat in summary["caveats"]:

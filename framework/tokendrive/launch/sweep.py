@@ -2,23 +2,26 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tokendrive import interrupt
+from tokendrive.closed_loop import RESULTS, DriveOptions, drive
 from tokendrive.config import Experiment, require
+from tokendrive.evaluate.results import SUMMARY
 from tokendrive.evaluate.run import EvalConfig, evaluate, held_out, reading
 from tokendrive.experiment import as_yaml, load_experiment
 from tokendrive.launch.job import SCRIPT, Job, slug
 from tokendrive.launch.local import run_scripts
 from tokendrive.launch.profile import Cluster, load_cluster, take
 from tokendrive.launch.sweep_file import Cell, Sweep, as_text, describe, read_sweep
-from tokendrive.launch.table import FORMAT_VERSION, PLAN, Plan, PlannedRun, is_done, read_plan, save_results
-from tokendrive.metrics import NAMES
+from tokendrive.launch.table import COLUMNS, PLAN, Plan, PlannedRun, is_done, read_plan, save_results
 from tokendrive.ranks import Ranks, on_ranks
 from tokendrive.settings import flatten, merge, parse_overrides
 from tokendrive.train.run_folder import LOCK, check_run, is_free, locked
@@ -27,6 +30,8 @@ from tokendrive_data.dataset import Dataset
 from tokendrive_data.errors import UserError
 from tokendrive_data.progress import say
 from tokendrive_data.windows import Catalog
+from tokendrive_data.world.render import check_rig
+from tokendrive_data.world.scenarios import SCENARIOS
 
 _UNSCORED = ("data.path", "data.workers", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 
@@ -63,6 +68,11 @@ class PlannedSweep:
                     scored_on = Catalog(scoring.data)
                     spec = reading(model.spec, config.data, scored_on)
                     scored_on.windows(spec, scoring.data.split, scoring.data.eval_windows).require()
+                    known = {clip["scenario"] for shard in scored_on.manifest["shards"] for clip in shard["clips"]}
+                    for scenario in set(chain(*self.plan["groups"].values())) - known - set(SCENARIOS):
+                        raise UserError(f"groups: {scoring.data.path} has no scenario {scenario!r}")
+                    if run["drive"]:
+                        check_rig(model.spec.cameras, run["drive"]["width"], run["drive"]["height"])
                 check_run(config, catalog.dataset.digest)
         names = [run["name"] for _, run in left]
         return Job(self.home, self.cluster, [self.configs[name] for name in names], names) if left else None
@@ -95,8 +105,11 @@ def plan_sweep(name: str, profile: str = "local", overrides: Iterable[str] = ())
     for_cluster, overrides = take("cluster", overrides)
     for_sweep, overrides = take("sweep", overrides)
     for_eval, overrides = take("eval", overrides)
+    for_drive, overrides = take("drive", overrides)
     cluster, sweep = load_cluster(profile, for_cluster), read_sweep(name, for_sweep)
     sweep.evaluation |= parse_overrides(for_eval)[1]
+    sweep.driving |= parse_overrides(for_drive)[1]
+    driving = asdict(merge(DriveOptions(workers=1), ("drive", sweep.driving))) if sweep.driving else None
     given = dict(parse_overrides(overrides)[1])
     _check_keys(sweep, given)
     home = Path(given.get("run.dir") or sweep.common.get("run.dir") or f"runs/sweep-{sweep.file.stem}")
@@ -107,7 +120,7 @@ def plan_sweep(name: str, profile: str = "local", overrides: Iterable[str] = ())
 
     defaults = {"run.shared_dir": str(home / "shared"), "wandb.group": home.name}
     data_digest = cache(lambda path: Dataset.open(path).digest)
-    plan: Plan = {"format_version": FORMAT_VERSION, "metrics": sweep.options.metrics, "cells": []}
+    plan: Plan = {"metrics": sweep.options.metrics, "groups": sweep.groups, "cells": []}
     configs: dict[str, Experiment] = {}
     for cell in sweep.cells:
         runs: list[PlannedRun] = []
@@ -123,7 +136,15 @@ def plan_sweep(name: str, profile: str = "local", overrides: Iterable[str] = ())
                 config.run.dir, configs[folder.name] = str(folder), config
                 scoring = _scoring(config, sweep.evaluation)
                 label = _digest([_scored(scoring), data_digest(scoring.data.path)])
-            runs.append({"name": folder.name, "seed": seed, "eval": sweep.evaluation, "out": f"eval/sweep-{label}"})
+            runs.append(
+                {
+                    "name": folder.name,
+                    "seed": seed,
+                    "eval": sweep.evaluation,
+                    "out": f"eval/sweep-{label}",
+                    "drive": driving and driving | {"out": f"drive/sweep-{_digest(driving | {'workers': 0})}"},
+                }
+            )
         plan["cells"].append({"settings": cell.settings, "runs": runs})
     return PlannedSweep(home, cluster, plan, configs)
 
@@ -134,9 +155,9 @@ def _check_keys(sweep: Sweep, given: dict[str, str]) -> None:
     require("run.dir" not in varied, f"{sweep.file} cannot vary run.dir: the sweep names its runs' folders")
     for key in varied & set(given):
         raise UserError(f"{key} is what {sweep.file} varies, so the command line cannot set it")
-    require("out" not in sweep.evaluation, "eval.out cannot be set: each run keeps its own evaluation")
+    require("out" not in sweep.evaluation | sweep.driving, "`out` cannot be set: each run keeps its own results")
     for metric in sweep.options.metrics:
-        require(metric in NAMES, f"{sweep.file}: there is no metric {metric}. Choose from {', '.join(NAMES)}.")
+        require(metric in COLUMNS, f"{sweep.file}: there is no metric {metric}. Choose from {', '.join(COLUMNS)}.")
 
 
 def _folder(home: Path, cell: Cell, config: Experiment, data_digest: str) -> Path:
@@ -176,6 +197,13 @@ def _run_cell(ranks: Ranks, config: Experiment, plan: Plan, name: str) -> None:
     folder = train(config)
     ranks.barrier()
     scoring = _scoring(config, run["eval"] | {"out": str(folder / run["out"])})
-    evaluate(folder, [f"{key}={as_text(value)}" for key, value in flatten(asdict(scoring))])
+    if not ranks.gather((folder / run["out"] / SUMMARY).exists())[0]:
+        evaluate(folder, [f"{key}={as_text(value)}" for key, value in flatten(asdict(scoring))])
+    if ranks.rank == 0 and run["drive"] and not ((out := folder / run["drive"]["out"]) / RESULTS).exists():
+        shutil.rmtree(out, ignore_errors=True)  # the videos of a drive that was stopped
+        with suppress(interrupt.Interrupted):
+            drive(folder, DriveOptions(**run["drive"] | {"out": str(out)}))
+    if ranks.any(interrupt.received()) and not ranks.gather(is_done(folder.parent, run))[0]:
+        raise interrupt.Interrupted("the drive did not finish. Run it again.")
     if ranks.rank == 0:
         save_results(folder.parent, plan)

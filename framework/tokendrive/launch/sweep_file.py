@@ -15,7 +15,7 @@ from tokendrive.shipped import find_yaml
 from tokendrive_data.errors import UserError
 
 MOST_RUNS = 1000  # Slurm's usual limit on an array
-_SECTIONS = {"set": dict, "cells": list, "grid": dict, "random": dict, "eval": dict}
+_SECTIONS = {"set": dict, "cells": list, "grid": dict, "random": dict, "eval": dict, "drive": dict, "groups": dict}
 _LAWS = ("uniform", "log_uniform", "int")
 
 
@@ -43,6 +43,8 @@ class Sweep:
     options: SweepOptions
     common: dict[str, Any]
     evaluation: dict[str, Any]
+    driving: dict[str, Any]  # with none, no run is driven
+    groups: dict[str, list[str]]  # of scenarios, each with a table of its own
     cells: list[Cell]
 
 
@@ -87,8 +89,11 @@ def read_sweep(name: str, overrides: Iterable[str] = ()) -> Sweep:
     count = sum(len(cell.seeds) for cell in cells.values())
     require(count <= MOST_RUNS, f"{file} makes {count} runs. A sweep has at most {MOST_RUNS}.")
     base = find_yaml(options.base, beside=Path() if "base" in given else file.parent).absolute()
-    common, evaluation = (dict(flatten(sections[key])) for key in ("set", "eval"))
-    return Sweep(file, base, options, common, evaluation, list(cells.values()))
+    common, evaluation, driving = (dict(flatten(sections[key])) for key in ("set", "eval", "drive"))
+    for group, scenarios in sections["groups"].items():
+        named = isinstance(scenarios, list) and all(isinstance(scenario, str) for scenario in scenarios)
+        require(named and group[:1].isalnum(), f"{file}: groups: {group} must be a word, with a list of scenarios")
+    return Sweep(file, base, options, common, evaluation, driving, sections["groups"], list(cells.values()))
 
 
 def _draw(laws: Mapping[str, Any], seed: int, sample: int, file: Path) -> dict[str, Any]:

@@ -4,18 +4,22 @@ import csv
 import io
 import json
 import statistics
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypedDict
 
+from tokendrive import closed_loop
 from tokendrive.evaluate.results import SUMMARY, read_summary
 from tokendrive.launch.sweep_file import describe
-from tokendrive.metrics import NAMES
+from tokendrive.metrics.names import NAMES, OVERALL
 from tokendrive.train.run_folder import locked
 from tokendrive_data.files import write_bytes
 
 FORMAT_VERSION = 1
 PLAN, RESULTS = "sweep.json", "results"
-USUAL = ("ade", "min_ade_6", "stop_success_rate", "go_success_rate", "decision_success_rate", "twin_accuracy")
+COLUMNS = (*NAMES, *OVERALL, *(f"drive_{name}" for name in closed_loop.METRICS))
+USUAL = ("ade", "min_ade_6", "stop_success_rate", "decision_success_rate", "twin_accuracy", "drive_success")
 
 
 class PlannedRun(TypedDict):
@@ -23,6 +27,7 @@ class PlannedRun(TypedDict):
     seed: int
     eval: dict[str, Any]  # the sweep's changes to the evaluation's settings
     out: str  # where in its folder the evaluation goes
+    drive: dict[str, Any] | None  # every setting of its closed-loop drive
 
 
 class PlannedCell(TypedDict):
@@ -33,8 +38,8 @@ class PlannedCell(TypedDict):
 class Plan(TypedDict):
     """Only the snapshot of the code that wrote it reads it."""
 
-    format_version: int
     metrics: list[str]
+    groups: dict[str, list[str]]
     cells: list[PlannedCell]
 
 
@@ -43,7 +48,8 @@ def read_plan(folder: Path) -> Plan:
 
 
 def is_done(home: Path, run: PlannedRun) -> bool:
-    return (home / run["name"] / run["out"] / SUMMARY).is_file()
+    driven = not run["drive"] or (home / run["name"] / run["drive"]["out"] / closed_loop.RESULTS).is_file()
+    return driven and (home / run["name"] / run["out"] / SUMMARY).is_file()
 
 
 def results(home: Path, plan: Plan) -> dict[str, Any]:
@@ -52,25 +58,28 @@ def results(home: Path, plan: Plan) -> dict[str, Any]:
     caveats: dict[str, None] = {}
     scored = set()
     for cell in plan["cells"]:
-        runs, scores = [], []
+        runs, parts = [], []
         for run in cell["runs"]:
             log = max(home.glob(f"launch/*/{run['name']}.log"), default=None)
             about = {"seed": run["seed"], "dir": str(home / run["name"]), "log": log and str(log)}
             runs.append(about | {"finished": is_done(home, run)})
             if runs[-1]["finished"]:
                 summary = read_summary(home / run["name"] / run["out"])
-                scores.append(summary["metrics"])
+                driven = run["drive"] and closed_loop.read_results(home / run["name"] / run["drive"]["out"])
+                parts.append([summary, _as_evaluation(driven)] if driven else [summary])
                 caveats |= dict.fromkeys(summary["caveats"])
                 spec = summary["about"]["spec"]
                 scored.add((summary["windows"], summary["about"]["data_digest"], spec["dt"], spec["steps"]))
-        metrics = {}
-        for name in NAMES:
-            if values := [score[name] for score in scores if score.get(name) is not None]:
-                spread = statistics.stdev(values) if len(values) > 1 else None
-                metrics[name] = {"mean": statistics.fmean(values), "std": spread, "seeds": len(values)}
-        label = describe(cell["settings"]) or "base"
+        groups = {group: [_pooled(_among(own, names)) for own in parts] for group, names in plan["groups"].items()}
         cells.append(
-            {"cell": label, "settings": cell["settings"], "finished": len(scores), "runs": runs, "metrics": metrics}
+            {
+                "cell": describe(cell["settings"]) or "base",
+                "settings": cell["settings"],
+                "finished": len(parts),
+                "runs": runs,
+                "metrics": _over_seeds([_pooled(own) for own in parts]),
+                "groups": {group: _over_seeds(scores) for group, scores in groups.items()},
+            }
         )
     if len(scored) > 1:
         caveats["the cells were scored on different windows or horizons, so their figures do not compare"] = None
@@ -78,16 +87,51 @@ def results(home: Path, plan: Plan) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "columns": columns, "cells": cells, "caveats": list(caveats)}
 
 
+def _as_evaluation(driven: dict[str, Any]) -> dict[str, Any]:
+    """A drive's results in the shape of an evaluation's summary."""
+
+    def part(means: dict[str, float], scenes: int) -> dict[str, Any]:
+        metrics = {f"drive_{name}": means[name] for name in closed_loop.METRICS}
+        return {"metrics": metrics, "counts": dict.fromkeys(metrics, scenes)}
+
+    scenarios = {name: part(means, means["scenes"]) for name, means in driven["scenarios"].items()}
+    return part(driven["metrics"], driven["scenes"]) | {"scenarios": scenarios}
+
+
+def _among(parts: list[dict[str, Any]], scenarios: list[str]) -> list[dict[str, Any]]:
+    return [scores for part in parts for name, scores in part["scenarios"].items() if name in scenarios]
+
+
+def _pooled(parts: Iterable[dict[str, Any]]) -> dict[str, float]:
+    """Each metric's mean over all the windows or scenes that these parts counted."""
+    counted = defaultdict(list)
+    for part in parts:
+        for name, value in part["metrics"].items():
+            counted[name] += [] if value is None else [(value, part["counts"][name])]
+    return {name: statistics.fmean(*zip(*pairs, strict=True)) for name, pairs in counted.items() if pairs}
+
+
+def _over_seeds(scores: list[dict[str, float]]) -> dict[str, dict[str, Any]]:
+    figures = {}
+    for name in COLUMNS:
+        if values := [score[name] for score in scores if name in score]:
+            spread = statistics.stdev(values) if len(values) > 1 else None
+            figures[name] = {"mean": statistics.fmean(values), "std": spread, "seeds": len(values)}
+    return figures
+
+
 def save_results(home: Path, plan: Plan) -> None:
     """Every run does this as it ends, so the last one leaves the whole table."""
     with locked(home / "launch", wait=True):
         found = results(home, plan)
-        names = [name for name in NAMES if any(name in cell["metrics"] for cell in found["cells"])]
+        names = [name for name in COLUMNS if any(name in cell["metrics"] for cell in found["cells"])]
         columns = [(name, figure) for name in names for figure in ("mean", "std")]
         writer = csv.writer(text := io.StringIO())
-        writer.writerow(["cell", "finished", "runs", *map("_".join, columns), "caveats"])
+        writer.writerow(["cell", "group", "finished", "runs", *map("_".join, columns), "caveats"])
         for cell in found["cells"]:
-            figures = [cell["metrics"].get(name, {}).get(figure) for name, figure in columns]
-            writer.writerow([cell["cell"], cell["finished"], len(cell["runs"]), *figures, "; ".join(found["caveats"])])
+            for group, metrics in [("", cell["metrics"]), *cell["groups"].items()]:
+                figures = [metrics.get(name, {}).get(figure) for name, figure in columns]
+                counts = cell["finished"], len(cell["runs"])
+                writer.writerow([cell["cell"], group, *counts, *figures, "; ".join(found["caveats"])])
         write_bytes(home / f"{RESULTS}.csv", text.getvalue().encode())
         write_bytes(home / f"{RESULTS}.json", json.dumps(found, indent=2).encode())

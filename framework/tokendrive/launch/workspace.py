@@ -19,6 +19,7 @@ SECTIONS: dict[str, tuple[str, list[list[str] | str]]] = {
     "Codebooks": ("planner", ["codes/.*_used", "codes/.*_perplexity"]),
     "Speed": ("planner", [[f"speed/{name}"] for name in SPEED]),
     "Tokenizer": ("tokenizer", [["train/loss", "val/loss"], "val/.*", "codes/.*", ["speed/windows_per_s"]]),
+    "Encoder": ("encoder", [["train/loss", "val/loss"], "val/.*iou.*"]),
     "Fine-tuning": ("finetune", ["train/.*", ["val/ade"]]),
 }
 

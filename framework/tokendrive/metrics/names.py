@@ -16,10 +16,16 @@ NUSCENES = tuple(
     for convention in ("stp3", "uniad")
     for horizon in ("1s", "2s", "3s", "avg")
 )
-# A world model's futures, each beside the present scene repeated. The Frechet distance is over all windows at once.
+# A world model's futures, each beside the present scene repeated.
 IMAGINED = tuple(f"{name}{suffix}" for name in ("psnr", "ssim", "bev_iou") for suffix in ("", "_repeat"))
+OVERALL = ("dinov2_frechet", "dinov2_frechet_repeat")  # of all windows at once, so no row has them
 
 NAMES = (*DISPLACEMENT, *BEHAVIOR, "stop_line_error", "twin_accuracy", *DRIVING, *NUSCENES, *IMAGINED)
 HIGHER_IS_BETTER = frozenset(
     ("stop_success_rate", "go_success_rate", "decision_success_rate", "twin_accuracy", *DRIVING, *IMAGINED)
 )
+
+
+def shown(name: str, source: str) -> bool:
+    """Whether a terminal's table has this row. nuScenes' figures for each second would be half of it."""
+    return name not in NUSCENES or name.endswith("avg") or source == "nuscenes"

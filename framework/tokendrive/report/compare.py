@@ -36,10 +36,16 @@ def compare(evaluations: Mapping[str, Evaluation]) -> dict[str, Any]:
                 }
         return {"windows": len(group), "logs": len(set(logs)), "metrics": metrics}
 
+    whole = table(baseline.rows)
+    for metric, (value, count) in baseline.about.get("overall", {}).items():  # no window has these, so no interval
+        means = {name: e.about.get("overall", {}).get(metric, [math.nan])[0] for name, e in evaluations.items()}
+        unknown = _difference(metric, np.empty(0), np.empty(0))
+        differences = {name: unknown | {"mean": means[name] - value, "windows": count} for name, _ in others}
+        whole["metrics"][metric] = {"means": means, "differences": differences}
     return {
         "runs": list(evaluations),
         "level": LEVEL,
-        **table(baseline.rows),
+        **whole,
         "scenarios": {scenario: table(group) for scenario, group in by_scenario(baseline.rows).items()},
         "caveats": {name: caveats(evaluation.about) for name, evaluation in evaluations.items()},
     }

@@ -208,6 +208,10 @@ class ImageTokenizer(SceneTokenizer):
         """Cached, and so not a submodule: it stays out of checkpoints and policies."""
         return pretrained_dinov2(self.config.dinov2)
 
+    def load_pretrained(self) -> None:
+        if self.config.perceptual_weight:
+            self._judge.eval()
+
     def _inputs(self, scenes: Tensor) -> Tensor:
         return scenes.flatten(0, 2).permute(0, 3, 1, 2) / 127.5 - 1
 

@@ -16,6 +16,7 @@ from tokendrive.nn.encoder import ImageEncoder
 from tokendrive.nn.trainable import Trainable
 from tokendrive.policy.storage import save_policy
 from tokendrive.ranks import Ranks, on_ranks
+from tokendrive.tokenizers.scene import ImageTokenizer
 from tokendrive.train.checkpoint import LATEST
 from tokendrive.train.log import RunLog, wandb_mode
 from tokendrive.train.run_folder import FREE_IN_SCHEDULES, check_run, held, provenance, write_config
@@ -40,13 +41,14 @@ def preflight(config: Experiment) -> tuple[Catalog, Planner]:
     wandb_mode(config.wandb)
     catalog = Catalog(config.data)
     check_run(config, catalog.dataset.digest)
-    model = build_model(config, catalog.cameras())
-    for part in [model, *([model.pretrainer()] if "encoder" in config.stages else [])]:  # type: ignore[operator]
-        catalog.windows(part.spec, config.data.split, config.data.train_windows).require()
+    model: Any = build_model(config, catalog.cameras())
+    catalog.windows(model.spec, config.data.split, config.data.train_windows).require()
+    if "encoder" in config.stages:
+        catalog.windows(model.pretrainer().spec, config.data.split, config.data.train_windows).require()
     if not Path(config.run.dir, "checkpoints", "planner", LATEST).exists():
-        for encoder in model.modules():
-            if isinstance(encoder, ImageEncoder):
-                encoder.load_pretrained()
+        for part in model.modules():
+            if isinstance(part, ImageEncoder | ImageTokenizer):
+                part.load_pretrained()
     return catalog, model
 
 

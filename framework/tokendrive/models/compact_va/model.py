@@ -28,6 +28,7 @@ class CompactVAConfig(PlannerConfig):
     command: bool = False
     history_steps: int = 4  # the ego history token spans this many of memory.frame_dt
     history_turns: bool = True  # false hides its steering, which a planner otherwise copies in place of seeing the road
+    discount: float = 1.0  # in the loss, each chunk of the horizon counts as this share of the one before
     encoder: EncoderConfig = field(default_factory=EncoderConfig)
     perception: PerceptionConfig = field(default_factory=PerceptionConfig)  # for the `encoder` stage
     memory: MemoryConfig = field(default_factory=MemoryConfig)
@@ -36,7 +37,8 @@ class CompactVAConfig(PlannerConfig):
     tokenizer: TrajectoryConfig = field(default_factory=TrajectoryConfig)
 
     def __post_init__(self) -> None:
-        at_least(self, "model", history_steps=3)
+        at_least(self, "model", history_steps=1)
+        require(0 < self.discount <= 1, f"model.discount={self.discount}: it must be above 0 and at most 1")
         require(not self.backbone.experts, "model.backbone.experts is for the world models")
 
     def variant_memory(self) -> tuple[MemoryConfig, int]:
@@ -57,7 +59,7 @@ class CompactVA(Planner):
     def __init__(self, config: CompactVAConfig, cameras: tuple[str, ...]) -> None:
         super().__init__(config, cameras)
         width, heads, frame_dt = config.backbone.width, config.backbone.heads, config.memory.frame_dt
-        self.tokenizer = TrajectoryTokenizer(config.tokenizer, frame_dt, config.history_steps)
+        self.tokenizer = TrajectoryTokenizer(config.tokenizer, frame_dt, max(config.history_steps, 3))
         self.tokenizer.requires_grad_(False)
         levels, stride = config.variant_memory()
         self.memory = Memory(levels, config.encoder, len(cameras), width, heads, stride)
@@ -72,7 +74,7 @@ class CompactVA(Planner):
         self.backbone = TokenModel(config.backbone, Layout(self.tokenizer.slots), learned_places=True)
         self.spec = replace(
             self.tokenizer.spec,
-            past_steps=max(config.history_steps, self.memory.past_steps),
+            past_steps=max(self.tokenizer.spec.past_steps, self.memory.past_steps),
             cameras=cameras,
             size=config.encoder.size,
             frame_times=self.memory.frame_times,
@@ -119,7 +121,9 @@ class CompactVA(Planner):
         memory = self._recall(batch)
         intent, terms = self.intent.learn(memory.tokens, batch, speed) if self.intent else (None, {})
         states = self.backbone(self.prompt(memory, intent, batch), self.backbone.embed(tokens, slice(None)))
-        trajectory = torch.stack(list(self.backbone.cross_entropy(states, tokens).values())).mean()
+        weights = self.config.discount ** torch.arange(self.config.tokenizer.chunks, device=tokens.device)
+        losses = self.backbone.cross_entropy(states, tokens, weights / weights.sum())
+        trajectory = torch.stack(list(losses.values())).mean()
         return terms | {"loss": trajectory + terms.get("loss", 0), "trajectory": trajectory}
 
     def plan(self, batch: Batch, sampling: Sampling) -> dict[str, Tensor]:
