@@ -14,12 +14,12 @@ from PIL import Image
 from benchmarks.timing import in_turn, result
 from tokendrive.precision import keep_freed_memory
 from tokendrive_data.build import BuildOptions, build_dataset
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.clip import Camera, Clip, last_at
 from tokendrive_data.images import encode_jpeg, resize
 from tokendrive_data.loaders import Loading
 from tokendrive_data.options import DataOptions
 from tokendrive_data.window import WindowSpec
-from tokendrive_data.windows import Catalog
 
 CLIPS, BATCH, TIMES = 24, 4, np.arange(200) * 0.1
 SPEC = WindowSpec(cameras=("a", "b"), size=(448, 280), frame_times=tuple(np.arange(-19, 1) * 0.25))

@@ -3,7 +3,8 @@
 import numpy as np
 
 from tokendrive.evaluate.results import Evaluation, make_row
-from tokendrive.evaluate.scores import ScoreOptions, score_windows
+from tokendrive.evaluate.scores import score_windows
+from tokendrive.metrics import ScoreOptions
 from tokendrive.plan import Plan
 from tokendrive_data.clip import Clip
 from tokendrive_data.window import WindowSpec, cut_window

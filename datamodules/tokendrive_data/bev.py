@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from tokendrive_data.clip import EPS, Agents, Kind, RoadMap
-from tokendrive_data.geometry import box_corners, to_local
+from tokendrive_data.geometry import box_corners, lengths_along, points_along, to_local
 
 FRESH_S = 0.55  # a road user stays where it was last seen for this long, which bridges boxes labelled at 2 Hz
 LANE_POINTS, LANE_STEP_M = 1024, 2.0
@@ -100,9 +100,8 @@ class Surroundings:
         """The nearest poses [LANE_POINTS, 3] along the centrelines, as seen from `pose`, padded with NaN."""
         found = [np.empty((0, 3))]
         for line in self.map.centerlines if self.map else ():
-            along = np.r_[0, np.hypot(*np.diff(line, axis=0).T).cumsum()]
-            at = np.linspace(0, along[-1], int(np.ceil(along[-1] / LANE_STEP_M)) + 1)
-            x, y = (np.interp(at, along, values) for values in line.T)
+            length = lengths_along(line)[-1]
+            x, y = points_along(line, np.linspace(0, length, int(np.ceil(length / LANE_STEP_M)) + 1)).T
             found.append(np.stack([(x[1:] + x[:-1]) / 2, (y[1:] + y[:-1]) / 2, np.arctan2(np.diff(y), np.diff(x))], 1))
         poses = to_local(pose, np.concatenate(found))
         poses = poses[np.argsort(np.hypot(poses[:, 0], poses[:, 1]), kind="stable")[:LANE_POINTS]]

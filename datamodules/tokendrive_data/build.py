@@ -13,13 +13,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from tokendrive_data.clip import Clip, RoadMap
+from tokendrive_data.clip import Clip
 from tokendrive_data.errors import UserError
 from tokendrive_data.files import write_bytes
 from tokendrive_data.manifest import FORMAT_VERSION, MANIFEST, Manifest
@@ -27,9 +24,8 @@ from tokendrive_data.progress import progress
 from tokendrive_data.shards import ShardWriter
 from tokendrive_data.workers import in_parallel
 
-Job = Callable[[], Iterable[Clip]]  # must pickle: a module-level function or a partial of one
+Job = Callable[[], Iterable[Clip]]
 SHARD_BYTES = 1 << 30
-MAP_REACH_M = 100.0  # a clip keeps the map this far around its track
 UNFINISHED = "unfinished"
 _SHARD_FILE = re.compile(r"(?:train|val|test)-(\d{6})-\d+\.(?:tar|index\.npy)(?:\.part)?")
 
@@ -128,7 +124,10 @@ def _claim(out: Path, plan: str) -> Iterator[None]:
         receipts = list(work.glob("[0-9]*.json"))
         if receipts and (work / "plan.json").read_text() != plan:
             if any(out.glob("*.tar")):
-                raise UserError(f"{out} holds an unfinished dataset with other settings or drives. Name a new folder.")
+                raise UserError(
+                    f"{out} holds an unfinished dataset with other settings or drives. To go on with it, undo the "
+                    "change: skip_bad=true leaves out a faulty drive. Otherwise name a new folder."
+                )
             for receipt in receipts:
                 receipt.unlink()
         for path in out.iterdir():
@@ -148,27 +147,13 @@ def _run(job: Job, options: BuildOptions) -> list[Clip]:
         drives = list(job())
         for drive in drives:
             drive.validate()
-    except UserError as error:
+    except (UserError, OSError) as error:  # or the shard that is open would take the blame
         if options.skip_bad:
             raise Skip(error) from error
         raise UserError(f"{error}\nRun this again to go on, with skip_bad=true to leave out such drives.") from error
     if not drives:
         raise Skip("it holds no drive")
     return [replace(drive, split=drive.split or _draw_split(drive.log, options.val_share)) for drive in drives]
-
-
-def _pieces(drive: Clip, options: BuildOptions) -> Iterator[Clip]:
-    """A long drive's clips, each with only the map near it."""
-    pieces = drive.cut(options.clip_s, options.overlap_s)
-    if len(pieces) == 1 or not drive.map:
-        yield from pieces
-        return
-    layers = vars(drive.map)
-    bounds = {name: np.reshape([(s.min(0), s.max(0)) for s in shapes], (-1, 2, 2)) for name, shapes in layers.items()}
-    for piece in pieces:
-        low, high = piece.poses[:, :2].min(0) - MAP_REACH_M, piece.poses[:, :2].max(0) + MAP_REACH_M
-        near = {name: ((box[:, 0] <= high) & (box[:, 1] >= low)).all(1) for name, box in bounds.items()}
-        yield replace(piece, map=RoadMap(**{name: list(compress(layers[name], near[name])) for name in layers}))
 
 
 def _write_group(out: Path, options: BuildOptions, number: int, jobs: list[tuple[str, Job]]) -> dict[str, Any]:
@@ -185,7 +170,7 @@ def _write_group(out: Path, options: BuildOptions, number: int, jobs: list[tuple
                     skipped[name] = str(reason)
                     continue
                 written += [(drive.drive, drive.log, drive.split) for drive in drives]
-                for clip in (clip for drive in drives for clip in _pieces(drive, options)):
+                for clip in (clip for drive in drives for clip in drive.cut(options.clip_s, options.overlap_s)):
                     if clip.split in current and current[clip.split].size > SHARD_BYTES:
                         current.pop(clip.split).close()
                     if clip.split not in current:

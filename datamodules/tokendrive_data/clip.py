@@ -4,10 +4,10 @@ Times are float64 seconds from the start of the drive. Positions are float64 met
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from tokendrive_data.errors import UserError
 from tokendrive_data.geometry import box_corners, to_world, wrap
 
 EPS = 1e-6  # seconds within which two times are one
+SPLITS = ("train", "val", "test")
+MAP_REACH_M = 100.0  # a clip keeps the map this far around its track
 
 
 class Command(IntEnum):
@@ -104,6 +106,15 @@ class RoadMap:
     walkways: list[np.ndarray] = field(default_factory=list)
     centerlines: list[np.ndarray] = field(default_factory=list)
 
+    def near(self, tracks: Sequence[np.ndarray]) -> Iterator["RoadMap"]:
+        """For each track, the shapes within MAP_REACH_M of the box around it."""
+        layers = vars(self)
+        bounds = {name: np.reshape([(s.min(0), s.max(0)) for s in layers[name]], (-1, 2, 2)) for name in layers}
+        for track in tracks:
+            low, high = track[:, :2].min(0) - MAP_REACH_M, track[:, :2].max(0) + MAP_REACH_M
+            near = {name: ((box[:, 0] <= high) & (box[:, 1] >= low)).all(1) for name, box in bounds.items()}
+            yield RoadMap(**{name: list(compress(layers[name], near[name])) for name in layers})
+
 
 @dataclass(frozen=True)
 class Body:
@@ -149,7 +160,9 @@ class Clip:
         bad = np.flatnonzero(~np.isfinite(self.poses).all(1) | ~np.isfinite(self.times))
         require(not len(bad), f"{len(bad)} poses are NaN or infinite, first pose {bad[:1].sum()}. Mend or remove them.")
         require((np.diff(self.times) > 0).all(), "its pose times must increase")
-        require(self.split in ("", "train", "val", "test"), f"its split is {self.split!r}, not train, val or test")
+        for name, rows in (("commands", self.commands), ("twin_poses", self.twin_poses)):
+            require(rows is None or len(rows) == len(self.times), f"its {name} need one row for each pose")
+        require(self.split in ("", *SPLITS), f"its split is {self.split!r}, not train, val or test")
         for name, camera in self.cameras.items():
             require(len(camera.times) == len(camera.frames) > 0, f"camera {name!r} needs frames, and a time for each")
             require((np.diff(camera.times) > 0).all(), f"the frame times of camera {name!r} must increase")
@@ -158,7 +171,11 @@ class Clip:
         """Pieces that own `length_s` each and keep `overlap_s` more on both sides, so that no window is lost."""
         count = max(1, round((self.times[-1] - self.times[0]) / length_s))
         edges = [-math.inf, *(float(self.times[0] + length_s * k) for k in range(1, count)), math.inf]
-        return [self._piece(start, end, overlap_s) for start, end in pairwise(edges)]
+        pieces = [self._piece(start, end, overlap_s) for start, end in pairwise(edges)]
+        if count > 1 and self.map:
+            for piece, near in zip(pieces, self.map.near([piece.poses for piece in pieces]), strict=True):
+                piece.map = near
+        return pieces
 
     def _piece(self, start: float, end: float, overlap_s: float) -> "Clip":
         low, high = start - overlap_s, end + overlap_s

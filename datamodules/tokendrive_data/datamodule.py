@@ -4,9 +4,10 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from tokendrive_data.batches import Batch
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.loaders import Loading
 from tokendrive_data.window import WindowSpec
-from tokendrive_data.windows import Catalog, Windows
+from tokendrive_data.windows import Windows
 
 
 class ClipDataModule(LightningDataModule):

@@ -13,7 +13,7 @@ import numpy as np
 from tokendrive_data.clip import Clip
 from tokendrive_data.errors import UserError
 from tokendrive_data.files import parse_versioned
-from tokendrive_data.manifest import FORMAT_VERSION, MANIFEST, Manifest, ShardEntry
+from tokendrive_data.manifest import FORMAT_VERSION, MANIFEST, Manifest, ShardEntry, entries
 from tokendrive_data.sample import decode_clip
 from tokendrive_data.store import Store, open_store
 
@@ -68,9 +68,11 @@ class Dataset:
         self.digest = hashlib.sha256("".join(self._digests).encode()).hexdigest()[:16]
         self.shard_of = np.repeat(np.arange(len(shards)), [len(shard["clips"]) for shard in shards])
         first: dict[object, int] = {}  # twins share the number of the first of them
-        clips = enumerate(clip for shard in shards for clip in shard["clips"])
-        self.pair_of = np.array([first.setdefault(c["log"], k) if "twin_poses" in c["has"] else k for k, c in clips])
-        self._rows = np.array([clip["row"] for shard in shards for clip in shard["clips"]])
+        clips = [clip for _, clip in entries(manifest)]
+        self.pair_of = np.array(
+            [first.setdefault(c["log"], k) if "twin_poses" in c["has"] else k for k, c in enumerate(clips)]
+        )
+        self._rows = np.array([clip["row"] for clip in clips])
 
     @classmethod
     def open(cls, path: str) -> "Dataset":
@@ -83,11 +85,14 @@ class Dataset:
     def __iter__(self) -> Iterator[Clip]:
         return map(self.clip, range(len(self)))
 
+    def shard_name(self, number: int) -> str:
+        return self.shard_names[self.shard_of[number]]
+
     def clip(self, number: int, scene: bool = True, fields: Sequence[bytes] = ()) -> Clip:
         """Frames are read on demand; agents and map only with `scene`. A reader that has the `fields` passes them."""
-        shard = self.shard_of[number]
-        name = f"{self.shard_names[shard]}.tar"
-        rows = _index(self.store, self.shard_names[shard], self._digests[shard])[self._rows[number] :]
+        shard = self.shard_name(number)
+        name = f"{shard}.tar"
+        rows = _index(self.store, shard, self._digests[self.shard_of[number]])[self._rows[number] :]
 
         def read(field: int) -> bytes:
             offset, size, crc = rows[field].tolist()

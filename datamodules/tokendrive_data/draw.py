@@ -46,15 +46,9 @@ def draw_bev(ax: Axes, clip: Clip | None, time: float, origin: np.ndarray | None
             text.set_parse_math(False)
 
 
-def draw_camera(
-    ax: Axes, rgb: np.ndarray, camera: Camera | None, paths: Paths, stored_size: tuple[int, int] | None = None
-) -> None:
-    """A frame of `camera`, with the paths laid on a flat road where the camera is calibrated.
-
-    `rgb` may have been resized from the camera's stored width and height, which are read from it unless given.
-    """
-    if stored_size is None:
-        stored_size = (simplejpeg.decode_jpeg_header(camera.frames[0]) if camera else rgb.shape)[1::-1]
+def draw_camera(ax: Axes, rgb: np.ndarray, camera: Camera | None, paths: Paths) -> None:
+    """A frame of `camera`, at any size, with the paths laid on a flat road where the camera is calibrated."""
+    stored_size = (simplejpeg.decode_jpeg_header(camera.frames[0]) if camera else rgb.shape)[1::-1]
     right, bottom = stored_size[0] - 0.5, stored_size[1] - 0.5
     ax.imshow(rgb, extent=(-0.5, right, bottom, -0.5))
     if camera and camera.intrinsics is not None and camera.extrinsics is not None:

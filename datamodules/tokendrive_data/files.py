@@ -49,3 +49,8 @@ def read_versioned(path: Path, kind: str, version: int, mend: str) -> Any:
         return parse_versioned(path.read_bytes(), path, kind, version, mend)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. {mend}") from None
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """With null for NaN and infinity, which every JSON reader accepts."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)

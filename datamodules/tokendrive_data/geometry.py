@@ -93,3 +93,13 @@ def find_stops(times: np.ndarray, poses: np.ndarray, dt: float = 0.1) -> list[tu
         for (start, end), k in zip(edges, np.searchsorted(moving, edges[:, 1]), strict=True)
         if (end - start) * dt >= MIN_STOP_S - 1e-6
     ]
+
+
+def lengths_along(line: np.ndarray) -> np.ndarray:
+    """The distance to each point of a line [n, 2] from its first."""
+    return np.r_[0, np.hypot(*np.diff(line, axis=0).T).cumsum()]
+
+
+def points_along(line: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    along = lengths_along(line)
+    return np.stack([np.interp(distances, along, axis) for axis in line.T], -1)

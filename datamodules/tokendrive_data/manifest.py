@@ -1,5 +1,6 @@
 """The manifest: a dataset's shards, and enough about each clip to list its windows without opening a shard."""
 
+from collections.abc import Iterator
 from typing import Any, TypedDict
 
 import numpy as np
@@ -44,6 +45,11 @@ class Manifest(TypedDict):
     overlap_s: float
     shards: list[ShardEntry]
     skipped: dict[str, str]  # what was found and not written, and why
+
+
+def entries(manifest: Manifest) -> Iterator[tuple[str, ClipEntry]]:
+    """Each clip's split and entry, in the order of their numbers."""
+    return ((shard["split"], clip) for shard in manifest["shards"] for clip in shard["clips"])
 
 
 def spans(times: np.ndarray) -> Spans:

@@ -14,7 +14,7 @@ from tokendrive_data.dataset import Dataset, read_manifest
 from tokendrive_data.draw import PATH_COLORS, draw_bev, draw_camera
 from tokendrive_data.errors import UserError
 from tokendrive_data.geometry import interpolate, to_local
-from tokendrive_data.manifest import ClipEntry
+from tokendrive_data.manifest import ClipEntry, entries
 from tokendrive_data.motion import SPEED_STEP_S, resample
 from tokendrive_data.sample import decode_bounds
 from tokendrive_data.store import open_store
@@ -39,17 +39,17 @@ def view_dataset(path: str, options: ViewOptions) -> bytes:
     """A PNG file."""
     store = open_store(path)
     manifest = read_manifest(store)
-    number, time = _choose([clip for shard in manifest["shards"] for clip in shard["clips"]], options)
+    number, time = _choose([clip for _, clip in entries(manifest)], options)
     png = io.BytesIO()
     draw_moment(Dataset(store, manifest).clip(number), time, options.horizon_s).savefig(png, format="png", dpi=100)
     return png.getvalue()
 
 
-def _choose(entries: list[ClipEntry], options: ViewOptions) -> tuple[int, float]:
-    drive = options.drive or max(entries, key=lambda entry: bool(entry["cameras"]))["drive"]
-    pieces = {number: entry for number, entry in enumerate(entries) if entry["drive"] == drive}
+def _choose(clips: list[ClipEntry], options: ViewOptions) -> tuple[int, float]:
+    drive = options.drive or max(clips, key=lambda entry: bool(entry["cameras"]))["drive"]
+    pieces = {number: entry for number, entry in enumerate(clips) if entry["drive"] == drive}
     if not pieces:
-        nearest = difflib.get_close_matches(drive, {entry["drive"] for entry in entries}, cutoff=0)
+        nearest = difflib.get_close_matches(drive, {entry["drive"] for entry in clips}, cutoff=0)
         raise UserError(f"there is no drive {drive!r}. The nearest names are {', '.join(nearest)}.")
     first, last = pieces[min(pieces)]["poses"][0][0], pieces[max(pieces)]["poses"][-1][1]
     time = options.time

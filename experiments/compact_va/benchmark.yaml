@@ -9,4 +9,4 @@ model:
 stages: [tokenizer, encoder, tokens, planner]
 tokenizer: {batch_size: 64}
 encoder: {max_steps: 2000, batch_size: 64, optimizer: muon, lr: 5e-3, log_every: 50, val_windows: 256}
-trainer: {max_steps: 2000, batch_size: 32, optimizer: muon, lr: 4e-3, warmup_steps: 100, val_every: 1000, compile: false}
+trainer: {max_steps: 2000, batch_size: 32, lr: 4e-3, warmup_steps: 100, val_every: 1000, compile: false}

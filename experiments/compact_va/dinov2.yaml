@@ -3,3 +3,4 @@ base: compact_va/small
 model:
   encoder: {kind: dinov2-small, size: [168, 56], merge: 2}
   memory: {ratios: [1, 4, 12]}
+trainer: {max_steps: 1500, optimizer: adamw, lr: 1e-3, val_every: 500}

@@ -9,4 +9,4 @@ model:
   tokenizer: {levels: [7, 5], width: 64}
 stages: [tokenizer, planner]
 tokenizer: {max_steps: 800, batch_size: 32, lr: 5e-3, weight_decay: 0, log_every: 50, val_windows: 512}
-trainer: {max_steps: 1500, batch_size: 16, lr: 1e-3, val_every: 500, val_windows: 256}
+trainer: {max_steps: 600, batch_size: 16, optimizer: muon, lr: 3e-3, val_every: 300, val_windows: 256}

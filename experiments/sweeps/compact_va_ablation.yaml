@@ -1,5 +1,5 @@
 # The six variants of COMPACT-VA's Table I, sized for the generated world, and last the paper's own loss without ours.
-# sweep.base=compact_va/paper runs the published size.
+# sweep.base=compact_va/paper runs the published size. On real data, add drive.scenes=0.
 base: compact_va/benchmark
 cells:
   - {model.variant: short, seeds: [0, 1, 2]}

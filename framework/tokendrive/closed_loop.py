@@ -14,10 +14,10 @@ import numpy as np
 
 from tokendrive import interrupt
 from tokendrive.config import Sampling
+from tokendrive.evaluate.results import CAVEATS
 from tokendrive.plan import Plan
 from tokendrive.video import write_video
 from tokendrive_data.bev import Surroundings
-from tokendrive_data.clip import Agents, Kind
 from tokendrive_data.errors import UserError
 from tokendrive_data.files import read_versioned, write_bytes
 from tokendrive_data.geometry import to_world
@@ -43,7 +43,7 @@ PURSUIT_S, PURSUIT_M = 0.4, 1.0  # how far along the plan it steers for: the gre
 STANDING_M = 0.15  # a plan that goes less far within PREVIEW_S means to stand
 MAX_MPS2, MAX_CURVATURE = 4.0, 0.35
 MAX_SCENES = 100_000
-GROUP_PAIRS = 4  # driven side by side. It is fixed, so that results do not depend on the workers
+GROUP_PAIRS = 4  # driven side by side. It is fixed, so that a batch does not depend on the workers
 
 Row = dict[str, Any]
 
@@ -59,6 +59,7 @@ class DriveOptions:
     out: str = ""  # by default the next free number in POLICY/drive
     workers: int = 0  # processes of one thread; 0 is one per core
     device: Literal["cpu", "auto"] = "cpu"  # "auto" takes a GPU if there is one, and drives in one process
+    precision: Literal["auto", "32-true", "bf16-mixed"] = "auto"
 
     def __post_init__(self) -> None:
         if not (1 <= self.scenes <= MAX_SCENES and min(self.seed, self.videos, self.workers) >= 0):
@@ -88,13 +89,6 @@ def follow(plan: Plan, speed: float) -> Controls:
     return min(max(acceleration, -EMERGENCY_MPS2), MAX_MPS2), min(max(curvature, -MAX_CURVATURE), MAX_CURVATURE)
 
 
-def _surroundings(scene: Scene, time: float, poses: np.ndarray) -> Surroundings:
-    """Privileged input, which only a policy that reads a BEV looks at."""
-    count, sizes = len(poses), np.array([car.size for car in scene.cars])[1:]
-    agents = Agents(np.full(count, time), np.arange(count), poses, sizes, np.full(count, Kind.VEHICLE))
-    return Surroundings(scene.junction.map, agents, scene.stop_line)
-
-
 class _Drive:
     """One scene being driven, with a policy or with a driver named in BUILT_IN."""
 
@@ -109,7 +103,8 @@ class _Drive:
     def look(self) -> None:
         scene, time, poses = self.scene, self.traffic.time, np.array([car.pose for car in self.traffic.cars])
         frames = {name: jpegs[0] for name, jpegs in self.renderer.film(poses[None], scene.vehicles).items()}
-        self.stream.observe(time, frames, poses[0], _surroundings(scene, time, poses[1:]))
+        agents = scene.agents(np.array([time]), poses[None, 1:])  # only a policy that reads a BEV looks at these
+        self.stream.observe(time, frames, poses[0], Surroundings(scene.junction.map, agents, scene.stop_line))
 
     def take(self, plan: Plan) -> None:
         ego = self.traffic.ego
@@ -143,6 +138,8 @@ def drive_scenes(
     """Drive the scenes side by side, so that a policy plans for all in one batch. `videos` go by the scene's name."""
     drives = [_Drive(scene, driver, options) for scene in scenes]
     while going := [drive for drive in drives if not drive.referee.over]:
+        if interrupt.received():  # in a job, which listens for signals
+            raise interrupt.Interrupted("the drive did not finish. Run it again.")
         driving = going[0].traffic.time >= HANDOVER_S
         for drive in going:
             if not isinstance(driver, str):
@@ -164,13 +161,13 @@ def drive_scenes(
 def drive(policy: str | Path, options: DriveOptions) -> dict[str, Any]:
     """Drive a run, an export or a built-in driver. Returns the summary, which `results.json` holds with every scene."""
     driver: Policy | str = str(policy)
-    home = Path("runs", policy)
+    home, caveats = Path("runs", policy), []
     if driver not in BUILT_IN:
         import tokendrive
 
-        loaded = driver = tokendrive.Policy.load(policy, options.device)
+        loaded = driver = tokendrive.Policy.load(policy, options.device, options.precision)
         check_rig(loaded.spec.cameras, options.width, options.height)
-        home = Path(policy).expanduser()
+        home, caveats = Path(policy).expanduser(), [CAVEATS["privileged_input"]] if loaded.spec.bev else []
     out = _new_folder(options.out, home / "drive")
     scenes, workers = options.scenes + options.scenes % 2, options.workers if options.device == "cpu" else 1
     run, tasks = partial(_drive_group, driver, options, out), math.ceil(scenes / 2 / GROUP_PAIRS)
@@ -181,6 +178,7 @@ def drive(policy: str | Path, options: DriveOptions) -> dict[str, Any]:
         "policy": str(policy),
         "out": str(out),
         "scenes": len(rows),
+        "caveats": caveats,
         "metrics": _means(rows),
         "scenarios": {name: {"scenes": len(group), **_means(group)} for name, group in groups.items() if group},
     }
@@ -209,9 +207,7 @@ def _new_folder(named: str, parent: Path) -> Path:
 
 
 def _drive_group(driver: "Policy | str", options: DriveOptions, out: Path, group: int) -> list[Row]:
-    if interrupt.received():  # in a job, which listens for signals
-        raise interrupt.Interrupted("the drive did not finish. Run it again.")
-    scenes, videos = [], {}
+    scenes, videos = [], dict[str, Path]()
     for pair in range(math.ceil(options.scenes / 2))[group * GROUP_PAIRS : (group + 1) * GROUP_PAIRS]:
         index, place = divmod(pair, len(options.scenarios))
         for number, (scene, _) in enumerate(draw_pair(options.scenarios[place], options.seed, index), 2 * index):

@@ -18,11 +18,11 @@ from tokendrive.precision import inference
 from tokendrive.settings import Layer, merge
 from tokendrive.video import write_video
 from tokendrive_data.batches import collate, inputs_of
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.clip import EPS, Command
 from tokendrive_data.geometry import interpolate, to_local, unicycle
 from tokendrive_data.options import DataOptions
 from tokendrive_data.window import Window, bev_at, frames_at
-from tokendrive_data.windows import Catalog
 
 Actions = Literal["logged", "own", "stop", "straight", "left", "right"]
 MAX_SECONDS = 600

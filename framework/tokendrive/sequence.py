@@ -47,6 +47,15 @@ class Prefix:
     positions: Tensor  # [n], the last being the greatest
 
 
+def extend(prefix: Prefix | None, tokens: Tensor, start: int | None = None) -> Prefix:
+    """The prefix and then these tokens, which take the positions from `start`, by default the next."""
+    positions = torch.arange(tokens.shape[1], device=tokens.device)
+    if prefix is None:
+        return Prefix(tokens.float(), positions)
+    positions = positions + (prefix.positions[-1] + 1 if start is None else start)
+    return Prefix(torch.cat([prefix.tokens, tokens.float()], 1), torch.cat([prefix.positions, positions]))
+
+
 class _CrossEntropy(Layer):
     """A layer of its own, so that compiling fuses it and the logits never exist in float32."""
 

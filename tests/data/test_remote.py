@@ -12,13 +12,13 @@ import pytest
 import torch
 
 from tokendrive_data import store
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.check import check_dataset
 from tokendrive_data.dataset import Dataset
 from tokendrive_data.errors import UserError
 from tokendrive_data.loaders import Loading
 from tokendrive_data.options import DataOptions
 from tokendrive_data.window import WindowSpec
-from tokendrive_data.windows import Catalog
 
 BLOCK = 50_000
 SHARD = "train-000000-00.tar"

@@ -7,13 +7,13 @@ import pytest
 from builders import noisy_clip, wandering, write
 
 from tokendrive_data.batches import TrainingOrder, epoch_order
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.clip import Clip, Command
 from tokendrive_data.errors import UserError
 from tokendrive_data.geometry import step_speeds
 from tokendrive_data.loaders import Loading
 from tokendrive_data.options import DataOptions
 from tokendrive_data.window import WindowSpec, cut_window
-from tokendrive_data.windows import Catalog
 
 SPEC = WindowSpec(cameras=("front",), size=(64, 32), frame_times=(-2.0, -0.6, 0.0))
 
@@ -76,6 +76,16 @@ def test_no_window_spans_a_gap_in_its_frames(tmp_path):
     camera.times, camera.frames = camera.times[kept], [camera.frames[k] for k in kept]
     times = listed(write(tmp_path / "d", [clip]), history_s=2).times
     assert times.tolist() == [*np.arange(2, 5.1, 0.5), *np.arange(11, 23.6, 0.5)]
+
+
+def test_a_long_memory_does_not_reach_back_across_a_gap(tmp_path):
+    clip = noisy_clip(0, 30.0)
+    camera = clip.cameras["front"]
+    kept = np.flatnonzero((camera.times <= 5) | (camera.times >= 9))
+    camera.times, camera.frames = camera.times[kept], [camera.frames[k] for k in kept]
+    catalog = Catalog(DataOptions(str(write(tmp_path / "d", [clip]))))
+    times = catalog.windows(WindowSpec(cameras=("front",), frame_times=(-4, -2, 0)), "all", "marks").times
+    assert times.tolist() == [*np.arange(1, 5.1, 0.5), *np.arange(13, 23.6, 0.5)]
 
 
 def test_marks_are_the_windows_unless_the_grid_is_asked_for(tmp_path):

@@ -9,10 +9,12 @@ import shapely
 import simplejpeg
 from commands import invoke, invoke_json
 
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.clip import Command
 from tokendrive_data.dataset import Dataset
 from tokendrive_data.errors import UserError
 from tokendrive_data.geometry import box_corners, find_stops, step_speeds, to_local, unicycle, wrap
+from tokendrive_data.options import DataOptions
 from tokendrive_data.window import DECISION, WindowSpec, cut_window
 from tokendrive_data.world import WorldOptions, generate
 from tokendrive_data.world.clips import film_pair
@@ -265,3 +267,11 @@ def test_mistakes_leave_validation_clips_and_faultless_twins_as_they_are():
             assert np.array_equal(plain.poses, taught.poses)
             assert plain.marks.items() <= taught.marks.items()
             assert (len(taught.marks) > 2) == (split == "train")
+
+
+def test_training_never_takes_the_grid_of_clips_with_mistakes(tmp_path):
+    generate(tmp_path, WorldOptions(clips=8, scenarios=["ordinary"], width=16, height=8, mistakes=True, workers=1))
+    catalog = Catalog(DataOptions(str(tmp_path)))
+    for split, same in (("train", True), ("val", False)):
+        grid, marks = (catalog.windows(WindowSpec(), split, select).times.tolist() for select in ("grid", "marks"))
+        assert (grid == marks) == same

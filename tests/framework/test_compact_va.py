@@ -8,8 +8,10 @@ from tokendrive.config import Sampling
 from tokendrive.experiment import load_experiment
 from tokendrive.models.compact_va.memory import Memory
 from tokendrive.policy import Policy
+from tokendrive.policy.stream import Stream
 from tokendrive.tokenizers.controls import control_tokens, fit_controls, present_speed
 from tokendrive_data.batches import collate
+from tokendrive_data.errors import UserError
 from tokendrive_data.geometry import to_local, unicycle
 from tokendrive_data.window import cut_window
 
@@ -104,6 +106,21 @@ def test_a_stream_encodes_each_image_once_and_compresses_it_once_per_level():
         stream.tick(time, {"front": frame}, pose)
     assert encoded[2:] == [1] * 27
     assert compressed[4:] == [1, 1] * 27
+
+
+def test_streams_plan_together_as_they_do_alone_if_they_share_a_clock():
+    policy, clips = Policy(random_model(), CPU), [noisy_clip(k, 7.0) for k in range(2)]
+    streams = [policy.stream() for _ in clips]
+    for tick in range(24):
+        for stream, clip in zip(streams, clips, strict=True):
+            stream.observe(tick / 4, {"front": clip.cameras["front"].frames[tick]}, clip.poses[5 * tick])
+        alone = Stream.plan_together(streams[:1], [1], Sampling(0))  # so only the first has anything cached
+    together = Stream.plan_together(streams, [1, 1], Sampling(0))
+    alone += Stream.plan_together(streams[1:], [1], Sampling(0))
+    assert np.allclose([plan.poses for plan in together], [plan.poses for plan in alone], atol=1e-3)
+    streams[0].observe(6.0, {}, clips[0].poses[120])
+    with pytest.raises(UserError, match="at the same times"):
+        Stream.plan_together(streams, [1, 1], Sampling(0))
 
 
 def test_a_plan_is_the_same_in_any_batch():

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from tokendrive.config import Schedule
+from tokendrive.nn.moe import MoE
 from tokendrive.train.optimizer import make_optimizer, orthogonalize
 
 
@@ -38,3 +39,14 @@ def test_muon_steps_as_torchs_muon_on_layers_and_as_its_adamw_on_the_rest():
             each.step()
     for a, b, before in zip(ours.parameters(), theirs.parameters(), start.parameters(), strict=True):
         assert torch.dist(a, b) < 0.04 * torch.dist(b, before)  # torch's own is in bf16
+
+
+def test_muon_steps_each_expert_as_a_layer_of_its_own():
+    torch.manual_seed(0)
+    moe, layers = MoE(6, 4, 3, 2), nn.ModuleList(nn.Linear(4, 6, bias=False) for _ in range(3))
+    moe.down.grad = torch.randn_like(moe.down)
+    for layer, weight, grad in zip(layers, moe.down, moe.down.grad, strict=True):
+        layer.weight.data, layer.weight.grad = weight.detach().clone(), grad.clone()
+    for model in (moe, layers):
+        make_optimizer(model, Schedule(optimizer="muon", lr=0.1)).step()
+    torch.testing.assert_close(moe.down, torch.stack([layer.weight for layer in layers]))

@@ -10,12 +10,14 @@ from tokendrive import Policy
 from tokendrive.experiment import load_experiment
 from tokendrive.ranks import Ranks
 from tokendrive.train.checkpoint import load_checkpoint
+from tokendrive.train.stages import preflight
 from tokendrive.train.tokens import write_tokens
 from tokendrive_data.batches import collate
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.errors import UserError
-from tokendrive_data.windows import Catalog
 
 BRIEF = [f"{stage}.{key}=4" for stage in ("tokenizer", "encoder", "trainer") for key in ("batch_size", "val_windows")]
+BRIEF += ["model.perception.size=[16,12]", "model.perception.cell_m=4", "model.perception.width=32"]
 BRIEF += ["tokenizer.max_steps=2", "encoder.max_steps=3", "trainer.max_steps=4"]
 
 
@@ -54,14 +56,32 @@ def test_stored_tokens_give_the_loss_that_the_frames_give(runs, variant, monkeyp
     assert stored["loss"].item() == pytest.approx(plain["loss"].item(), rel=1e-3)
 
 
-def test_a_resume_with_muon_is_exact(runs, world, monkeypatch):
+def test_a_resume_with_muon_is_exact_and_needs_no_shared_folder(runs, world, monkeypatch):
     resumed = runs["discrete"].parent / "resumed"
     with monkeypatch.context() as patch:
         saved = resumed / "checkpoints/planner/latest.ckpt"
         patch.setattr("tokendrive.interrupt.received", saved.exists)
         with pytest.raises(UserError, match="stopped and saved at planner step 2"):
             train(world, resumed, "trainer.checkpoint_every=1")
-    assert_same_weights(train(world, resumed), runs["discrete"])
+    assert_same_weights(train(world, resumed, "run.shared_dir=", "encoder.micro_batch=1"), runs["discrete"])
+    assert [path.name for path in (resumed / "checkpoints").iterdir()] == ["planner"]
+
+
+def test_two_ranks_train_as_one_does(runs, world, tmp_path):
+    assert_same_weights(train(world, tmp_path / "run", "trainer.devices=2"), runs["discrete"], atol=2e-4)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_in_bf16_it_trains_as_on_a_cpu(runs, world, tmp_path):
+    run = train(world, tmp_path / "run", "trainer.accelerator=cuda", "trainer.precision=bf16-mixed")
+    assert_same_weights(run, runs["discrete"], atol=0.02)
+
+
+def test_the_papers_filter_on_windows_leaves_the_encoder_its_windows(world):
+    settings = [f"data.path={world}", "data.stop_and_go=true", "run.dir=/nowhere"]
+    catalog, model = preflight(load_experiment("compact_va/benchmark", settings))
+    encoder, planner = (catalog.windows(part.spec, "train", "marks") for part in (model.pretrainer(), model))
+    assert encoder.times.tolist() == planner.times.tolist()
 
 
 def test_data_without_a_map_is_refused_before_anything_trains(tmp_path):

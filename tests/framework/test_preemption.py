@@ -16,12 +16,12 @@ from tokendrive import interrupt, ranks
 from tokendrive.config import Hardware
 from tokendrive.train import supervisor
 from tokendrive.train.checkpoint import load_checkpoint, save_checkpoint
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.datamodule import ClipDataModule
 from tokendrive_data.errors import UserError
 from tokendrive_data.loaders import Loading
 from tokendrive_data.options import DataOptions
 from tokendrive_data.window import WindowSpec
-from tokendrive_data.windows import Catalog
 
 LATEST = Path("checkpoints", "planner", "latest.ckpt")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

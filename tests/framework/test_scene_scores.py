@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
-from scipy.signal import savgol_filter
 from scoring import drive, path, score
 
 from tokendrive.metrics import NAMES
-from tokendrive.metrics.comfort import COMFORT_BOUNDS, _savitzky_golay, comfort_signals, is_comfortable
+from tokendrive.metrics.comfort import COMFORT_BOUNDS, comfort_signals, is_comfortable
 from tokendrive.metrics.names import DRIVING
 from tokendrive.metrics.nuscenes import collision_scores
 from tokendrive.metrics.scene import Road, Traffic
@@ -139,14 +138,6 @@ def broken_bounds(poses, dt):
     return {
         name for name, (low, high) in COMFORT_BOUNDS.items() if signals[name].min() < low or signals[name].max() > high
     }
-
-
-@pytest.mark.parametrize("count", [1, 2, 4, 8, 41, 64])
-@pytest.mark.parametrize(("window", "order", "derivative"), [(41, 2, 0), (8, 2, 0), (8, 2, 1), (5, 3, 2), (3, 3, 2)])
-def test_comfort_filters_as_scipy_does(count, window, order, derivative):
-    fitted = min(window, count)
-    expected = savgol_filter(np.eye(count), fitted, min(order, fitted - 1), derivative, 0.1, axis=0)
-    assert _savitzky_golay(count, 0.1, window / 10, order, derivative) == pytest.approx(expected, abs=1e-8)
 
 
 def test_comfort_bounds_jerk_and_yaw_acceleration():

@@ -36,6 +36,14 @@ def test_the_shipped_sweeps_pass_their_checks_as_an_array(world, name, runs):
     assert not list(Path().iterdir())
 
 
+def test_a_sweep_drives_as_it_trains_unless_that_is_turned_off(world):
+    def drive(*more):
+        return plan_sweep("compact_va_ablation", overrides=settings(world, "sweep", *more)).plan["cells"][0]["runs"][0]
+
+    assert {"scenes": 160, "device": "cpu", "precision": "32-true"}.items() < drive()["drive"].items()
+    assert drive("drive.scenes=0") == drive() | {"drive": None}
+
+
 def test_random_draws_follow_their_laws_and_stay_when_more_are_added():
     laws = "random: {a.lr: {log_uniform: [1e-5, 1e-1]}, b: {uniform: [2, 4]}, c: {int: [1, 3]}, d: [x, y]}"
     many = [cell.settings for cell in read_sweep(written(laws), ["samples=400"]).cells]

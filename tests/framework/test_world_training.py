@@ -14,9 +14,9 @@ from tokendrive.nn.moe import MoE
 from tokendrive.ranks import Ranks, on_ranks
 from tokendrive.train.stages import train
 from tokendrive.train.tokens import write_tokens
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.errors import UserError
 from tokendrive_data.tokens import _open
-from tokendrive_data.windows import Catalog
 
 QUICK = [
     *("wandb.mode=disabled", "trainer.precision=32-true", "trainer.accelerator=cpu", "sampling.samples=0"),

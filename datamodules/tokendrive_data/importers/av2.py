@@ -12,9 +12,9 @@ import numpy as np
 from pyarrow import feather, parquet
 
 from tokendrive_data.build import Job, Skip
-from tokendrive_data.clip import EPS, Agents, Body, Camera, Clip, Kind, RoadMap
+from tokendrive_data.clip import EPS, SPLITS, Agents, Body, Camera, Clip, Kind, RoadMap
 from tokendrive_data.errors import UserError
-from tokendrive_data.geometry import interpolate, to_world
+from tokendrive_data.geometry import interpolate, lengths_along, points_along, to_world
 from tokendrive_data.importers.common import ImportOptions, columns, planar, reading, transforms
 from tokendrive_data.importers.frames import image_camera
 from tokendrive_data.importers.scene import make_agents
@@ -146,7 +146,7 @@ def _read_scenario(root: str, options: Options) -> Iterator[Clip]:
 
 
 def _drives(clip: Clip, folder: Path, options: Options) -> Iterator[Clip]:
-    clip.split = folder.parent.name if folder.parent.name in ("train", "val", "test") else ""
+    clip.split = folder.parent.name if folder.parent.name in SPLITS else ""
     if file := min([*folder.glob("log_map_archive_*.json"), *folder.glob("map/log_map_archive_*.json")], default=None):
         with reading(file):
             clip.map = _read_map(json.loads(file.read_bytes()))
@@ -201,5 +201,4 @@ def _read_map(archive: dict[str, Any]) -> RoadMap:
 
 def _even(line: np.ndarray, count: int) -> np.ndarray:
     """`count` points evenly along a line."""
-    along = np.r_[0, np.hypot(*np.diff(line, axis=0).T).cumsum()]
-    return np.stack([np.interp(np.linspace(0, along[-1], count), along, axis) for axis in line.T], -1)
+    return points_along(line, np.linspace(0, lengths_along(line)[-1], count))

@@ -11,7 +11,7 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from tokendrive_data.build import UNFINISHED, Job, Skip
-from tokendrive_data.clip import Body, Camera, Clip
+from tokendrive_data.clip import SPLITS, Body, Camera, Clip
 from tokendrive_data.errors import UserError
 from tokendrive_data.importers.common import ImportOptions, reading
 from tokendrive_data.importers.frames import image_camera, video_camera, video_times
@@ -20,7 +20,6 @@ from tokendrive_data.importers.table import Table
 
 IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 VIDEOS = (".mp4", ".mov", ".mkv", ".avi", ".webm", ".m4v", ".mts", ".ts")
-SPLITS = ("train", "val", "test")
 POSES = "poses.csv"
 
 

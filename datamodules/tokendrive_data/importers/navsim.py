@@ -10,7 +10,7 @@ import numpy as np
 import yaml
 
 from tokendrive_data.build import Job, Skip
-from tokendrive_data.clip import Agents, Clip, Kind
+from tokendrive_data.clip import SPLITS, Agents, Clip, Kind
 from tokendrive_data.errors import UserError
 from tokendrive_data.importers.common import ImportOptions, planar, reading, transforms
 from tokendrive_data.importers.frames import image_camera
@@ -66,7 +66,7 @@ def find_drives(source: Path, options: Options) -> dict[str, Job]:
     if options.devkit:
         with reading(file := Path(options.devkit, LOG_SPLITS).expanduser()):
             lists = yaml.safe_load(file.read_bytes())
-            splits = {log: split for split in ("train", "val", "test") for log in lists[f"{split}_logs"]}
+            splits = {log: split for split in SPLITS for log in lists[f"{split}_logs"]}
     return {log: partial(_read, source, files[log], splits.get(log, ""), options) for log in sorted(files)}
 
 

@@ -33,7 +33,7 @@ _BETWEEN = re.compile(r"[\s,]*")
 
 
 class Tables:
-    """Copies made by pickling share the file, which lasts as long as the original."""
+    """Forked workers share the file, which lasts as long as this object."""
 
     def __init__(self, folder: Path) -> None:
         scratch = tempfile.mkdtemp(prefix="tokendrive-")

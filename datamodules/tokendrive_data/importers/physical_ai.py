@@ -14,7 +14,7 @@ import numpy as np
 from pyarrow import parquet
 
 from tokendrive_data.build import Job, Skip
-from tokendrive_data.clip import Body, Clip
+from tokendrive_data.clip import SPLITS, Body, Clip
 from tokendrive_data.errors import UserError
 from tokendrive_data.importers.common import ImportOptions, columns, planar, reading, transforms
 from tokendrive_data.importers.frames import video_camera
@@ -96,7 +96,7 @@ def find_drives(source: Path, options: Options) -> dict[str, Job]:
 
 
 def _read(download: Download, chunk: int, name: str, split: str | None, options: Options) -> Iterator[Clip]:
-    if split not in ("train", "val", "test"):
+    if split not in SPLITS:
         raise Skip("in no official split")
     if not (motion := download.members("egomotion", chunk, name).get("egomotion")):
         raise Skip("no egomotion")

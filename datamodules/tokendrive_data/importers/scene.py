@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import shapely
 
-from tokendrive_data.build import MAP_REACH_M
-from tokendrive_data.clip import Agents, RoadMap
+from tokendrive_data.clip import MAP_REACH_M, Agents, RoadMap
 
 
 def make_agents(times: Any, names: Any, poses: Any, sizes: Any, kinds: Any) -> Agents:

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from tokendrive_data.build import BuildOptions, Job, build_dataset
-from tokendrive_data.clip import Agents, Camera, Clip, Kind
+from tokendrive_data.clip import Camera, Clip
 from tokendrive_data.errors import UserError
 from tokendrive_data.manifest import Manifest
 from tokendrive_data.world.mistakes import teach
@@ -37,6 +37,8 @@ class WorldOptions(BuildOptions):
         super().__post_init__()
         if not (1 <= self.clips <= MAX_CLIPS and self.seed >= 0):
             raise UserError(f"clips must be from 1 to {MAX_CLIPS:,}, and seed at least 0")
+        if self.mistakes and (self.until != "exit" or self.val_share > 0.25):  # or its pairs could all go to validation
+            raise UserError("mistakes=true needs until=exit, and a val_share of at most 0.25")
         check_scenarios(self.scenarios)
         check_rig(self.cameras, self.width, self.height)
 
@@ -81,7 +83,7 @@ def film_pair(scenario: str, index: int, options: WorldOptions, split: str = "")
             marks=scene.marks,
             commands=np.full(len(times), scene.command),
             stop_line=scene.stop_line,
-            agents=_agents(scene, times[::TICK], poses[::TICK, 1:]),
+            agents=scene.agents(times[::TICK], poses[::TICK, 1:]),
             map=scene.junction.map,
             body=BODY,
         )
@@ -94,11 +96,4 @@ def film_pair(scenario: str, index: int, options: WorldOptions, split: str = "")
 def _last_frame(scene: Scene, drive: Traffic, options: WorldOptions) -> float:
     if options.until == "decision":
         return max(scene.marks.values())
-    return math.ceil(drive.run_until(lambda ego: ego.s >= scene.goal).steps / TICK) * FRAME_S
-
-
-def _agents(scene: Scene, times: np.ndarray, poses: np.ndarray) -> Agents:
-    tracks = np.tile(np.arange(poses.shape[1]), len(times))
-    sizes = np.array([car.size for car in scene.cars])[1:][tracks]
-    kinds = np.full(len(tracks), Kind.VEHICLE)
-    return Agents(np.repeat(times, poses.shape[1]), tracks, poses.reshape(-1, 3), sizes, kinds)
+    return math.ceil(drive.run_until(scene.at_exit).steps / TICK) * FRAME_S

@@ -26,14 +26,14 @@ ATTEMPTS = 20
 def teach(take: Take, seed: list[int], errs: bool) -> Take:
     """The scene marked from start to exit. If the expert `errs`, the first such drive that succeeds takes its place."""
     scene, drive = take
-    marks, wrong = scene.marks, []
+    marks, wrong = scene.marks, list[bool]()
     for attempt in range(1, 1 + ATTEMPTS * errs):
         referee = Referee(scene)
         tried = _attempt(referee, np.random.default_rng([*seed, attempt]))
         if referee.success:
             (drive, wrong), marks = tried, {}  # the scene's own marks were timed for the faultless drive
             break
-    poses = drive.run_until(lambda ego: ego.s >= scene.goal).poses()[::TICK, 0]
+    poses = drive.run_until(scene.at_exit).poses()[::TICK, 0]
     return replace(scene, marks=marks | _marks(poses, wrong, np.random.default_rng(seed))), drive
 
 

@@ -25,7 +25,7 @@ class Referee:
         self.scene = scene
         self.faults: dict[str, float] = {}  # and when each first happened
         self.progress = 0.0  # the share of the route, from the start to the exit
-        self._limit_s = Traffic(scene.cars).run_until(lambda ego: ego.s >= scene.goal).time + SPARE_S
+        self._limit_s = Traffic(scene.cars).run_until(scene.at_exit).time + SPARE_S
         self._road = shapely.Polygon(scene.junction.outline(KERB_M))
         self._entered = False
         self._last_motion = 0.0

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from tokendrive_data.clip import Command, RoadMap
-from tokendrive_data.geometry import to_world
+from tokendrive_data.geometry import lengths_along, points_along, to_world
 
 OWN, RIGHT, OPPOSITE, LEFT = range(4)
 ARM_M = 120.0
@@ -39,10 +39,10 @@ class Route:
 
     def __init__(self, inbound: np.ndarray, turn: np.ndarray, outbound: np.ndarray) -> None:
         points = np.concatenate([inbound, turn[1:-1], outbound])
-        along = np.r_[0, np.hypot(*np.diff(points, axis=0).T).cumsum()]
+        along = lengths_along(points)
         self.entry, self.exit = float(along[len(inbound) - 1]), float(along[-len(outbound)])  # the junction's edges
         self.s = np.arange(0, along[-1], STEP_M)
-        x, y = (np.interp(self.s, along, values) for values in points.T)
+        x, y = points_along(points, self.s).T
         yaw = np.unwrap(np.arctan2(np.gradient(y), np.gradient(x)))
         curvature = np.convolve(np.gradient(yaw, STEP_M), np.full(5, 0.2), "same")
         # The fastest speed from which every later bend can still be taken in comfort.

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import shapely
 
-from tokendrive_data.clip import Body, Command
+from tokendrive_data.clip import Agents, Body, Command, Kind
 from tokendrive_data.errors import UserError
 from tokendrive_data.geometry import MOVING_MPS, box_corners, step_speeds, to_local, to_world
 from tokendrive_data.window import DECISION
@@ -46,6 +46,16 @@ class Scene:
     @cached_property
     def vehicles(self) -> list[shapes.Shape]:
         return [shapes.vehicle(car.size, car.colour) for car in self.cars[1:]]
+
+    def at_exit(self, ego: Car) -> bool:
+        return ego.s >= self.goal
+
+    def agents(self, times: np.ndarray, poses: np.ndarray) -> Agents:
+        """The other cars, from their poses [times, cars, 3]."""
+        tracks = np.tile(np.arange(poses.shape[1]), len(times))
+        sizes = np.array([car.size for car in self.cars])[1:][tracks]
+        kinds = np.full(len(tracks), Kind.VEHICLE)
+        return Agents(np.repeat(times, poses.shape[1]), tracks, poses.reshape(-1, 3), sizes, kinds)
 
 
 Take = tuple[Scene, Traffic]  # a scene, and the expert's drive through it so far
@@ -206,7 +216,7 @@ def _hidden(scene: Scene, poses: np.ndarray) -> np.ndarray:
 def ordinary(rng: Rng) -> list[Take]:
     """Two unrelated drives, in which the present picture and the command are enough."""
     takes = [_ordinary(rng, name) for name in "ab"]
-    blocked = any(drive.ego.s < scene.goal for scene, drive in takes)  # a turning lead can lock with an oncoming car
+    blocked = any(not scene.at_exit(drive.ego) for scene, drive in takes)  # a turning lead can lock with another car
     return [] if blocked else takes
 
 
@@ -237,7 +247,7 @@ def _ordinary(rng: Rng, name: str) -> Take:
     if not stops and rng.random() < 0.5:
         route = junction.route(RIGHT if rng.random() < 0.5 else LEFT, Command.STRAIGHT)
         scene.cars.append(timed(_car(rng, route, line=route.entry, rank=1), _standing, rng.uniform(1, 5)))
-    drive = Traffic(scene.cars).run_until(lambda car: car.s >= scene.goal)
+    drive = Traffic(scene.cars).run_until(scene.at_exit)
     # One mark in each third of the drive.
     thirds = 1 + (drive.time - 2) * (np.arange(3) + rng.uniform(0, 0.8, 3)) / 3
     scene.marks = dict(zip(("early", "middle", "late"), map(_on_grid, thirds.tolist()), strict=True))

@@ -70,12 +70,14 @@ def _print_results(found: dict[str, Any]) -> None:
     def shown(figures: dict[str, Any] | None) -> str | None:
         return " ± ".join(f"{figures[k]:.3f}" for k in ("mean", "std") if figures[k] is not None) if figures else None
 
-    for group in found["cells"][0]["groups"] or [""]:
+    groups = [group for group in found["cells"][0]["groups"] if any(cell["groups"][group] for cell in found["cells"])]
+    for group in ["", *groups]:
         rows = []
         for cell in found["cells"]:
             metrics = cell["groups"].get(group, cell["metrics"])
             seeds = f"{cell['finished']}/{len(cell['runs'])}"
             rows.append([cell["cell"], seeds, *(shown(metrics.get(name)) for name in found["columns"])])
+        print(end="\n" * bool(group))
         print_table([group or "cell", "seeds", *found["columns"]], rows)
     for caveat in found["caveats"]:
         print(f"Note: {caveat}.")

@@ -1,6 +1,5 @@
 """The arguments and the output that commands share."""
 
-import json
 import math
 import sys
 from collections.abc import Iterable, Sequence
@@ -8,20 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
+from tokendrive_data.files import strict_json
+
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of a table.")]
 
 
-def _without_nan(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_nan(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def print_json(value: Any) -> None:
-    print(json.dumps(_without_nan(value)))
+    print(strict_json(value))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -30,7 +23,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     from rich.table import Column, Table
 
     def cell(value: Any) -> str:
-        return "-" if _without_nan(value) is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+        if isinstance(value, float):
+            return f"{value:.3f}" if math.isfinite(value) else "-"
+        return "-" if value is None else str(value)
 
     columns = [Column(name, justify="right" if k else "left", overflow="fold") for k, name in enumerate(header)]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)

@@ -29,10 +29,11 @@ def import_(
     Common settings: cameras=[NAME,NAME] max_size=640 fps=0 val_share=0.1 workers=0 skip_bad=false
     """
     from tokendrive.settings import merge, parse_overrides
+    from tokendrive_data.manifest import entries
 
     options = merge(importer(name).Options, parse_overrides(overrides or []))
     manifest = import_dataset(name, source, out, options)
-    clips = [(clip, shard["split"]) for shard in manifest["shards"] for clip in shard["clips"]]
+    clips = [(clip, split) for split, clip in entries(manifest)]
     splits = Counter(split for _, split in {(clip["drive"], split) for clip, split in clips})
     cameras = Counter(name for _, name in {(clip["drive"], name) for clip, _ in clips for name in clip["cameras"]})
     layers = Counter(name for _, name in {(clip["drive"], name) for clip, _ in clips for name in clip["has"]})

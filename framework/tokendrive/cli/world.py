@@ -18,14 +18,14 @@ def generate(
 ) -> None:
     """Generate the memory benchmark: twin scenes at junctions, and ordinary driving.
 
-    Settings: clips, seed, scenarios, cameras, width, height, until, val_share, workers.
+    Settings: clips, seed, scenarios, cameras, width, height, until, mistakes, val_share, workers.
     """
     from tokendrive.settings import merge, parse_overrides
     from tokendrive_data import world
+    from tokendrive_data.manifest import entries
 
     options = merge(world.WorldOptions, parse_overrides(overrides or []))
-    shards = world.generate(out, options)["shards"]
-    counts = Counter((clip["scenario"], shard["split"]) for shard in shards for clip in shard["clips"])
+    counts = Counter((clip["scenario"], split) for split, clip in entries(world.generate(out, options)))
     clips = {name: {split: counts[name, split] for split in ("train", "val")} for name in options.scenarios}
     if as_json:
         print_json({"path": str(out), "clips": clips})
@@ -41,7 +41,7 @@ def drive(
 ) -> None:
     """Drive a policy through the generated world in closed loop, and film it.
 
-    Settings: scenes, seed, scenarios, width, height, videos, out, workers, device.
+    Settings: scenes, seed, scenarios, width, height, videos, out, workers, device, precision.
     """
     from tokendrive import closed_loop
     from tokendrive.settings import merge, parse_overrides
@@ -53,4 +53,6 @@ def drive(
     else:
         columns = summary["scenarios"] | {"all": {"scenes": summary["scenes"], **summary["metrics"]}}
         print_table(["", *columns], [[name, *(column[name] for column in columns.values())] for name in columns["all"]])
+        for caveat in summary["caveats"]:
+            print(f"Note: {caveat}.")
         say(f"Results and videos are in {summary['out']}")

@@ -15,7 +15,7 @@ from tokendrive.metrics.names import BEHAVIOR, NAMES
 from tokendrive.metrics.paths import resample
 from tokendrive.plan import Plan
 from tokendrive_data.errors import UserError
-from tokendrive_data.files import atomic_write, read_versioned
+from tokendrive_data.files import atomic_write, read_versioned, strict_json
 from tokendrive_data.geometry import wrap
 from tokendrive_data.window import Window
 
@@ -136,14 +136,12 @@ class Evaluation:
         """No file takes its place until all are written."""
         folder = Path(folder)
         check_destination(folder)
-        # Through text and back, NaN becomes null, which every JSON reader accepts.
-        summary = json.loads(json.dumps(self.summary()), parse_constant=lambda _: None)
         files: dict[str, Iterable[str]] = {WINDOWS: (json.dumps(row, separators=(",", ":")) for row in self.rows)}
         if self.about.get("source") == "navsim" and (trajectories := self.navsim_trajectories()):
             submission = {"format_version": FORMAT_VERSION, "caveats": caveats(self.about), "poses": trajectories}
             files[NAVSIM] = [json.dumps(submission)]
             files[NAVSIM_SCRIPT] = Path(__file__).with_name(NAVSIM_SCRIPT).read_text().splitlines()
-        files[SUMMARY] = [json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2)]
+        files[SUMMARY] = [strict_json({"format_version": FORMAT_VERSION, **self.summary()}, indent=2)]
         with ExitStack() as stack:
             for name, lines in files.items():
                 file = stack.enter_context(atomic_write(folder / name))

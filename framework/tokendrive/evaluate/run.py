@@ -20,11 +20,12 @@ from tokendrive.policy import Policy
 from tokendrive.policy.storage import find_policy, read_config
 from tokendrive.ranks import Ranks, on_ranks
 from tokendrive.settings import Layer, merge, parse_overrides
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.errors import UserError
 from tokendrive_data.options import DataOptions
 from tokendrive_data.progress import progress
 from tokendrive_data.window import WindowSpec
-from tokendrive_data.windows import Catalog, Windows
+from tokendrive_data.windows import Windows
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import shapely
 
-from tokendrive.metrics import HIGHER_IS_BETTER, NAMES, ScoreOptions, behavior_scores, displacement_scores, twin_scores
+from tokendrive.metrics import ScoreOptions, behavior_scores, displacement_scores, twin_scores
 from tokendrive.metrics.driving import driving_scores
 from tokendrive.metrics.nuscenes import collision_scores, l2_scores
 from tokendrive.plan import Plan
@@ -14,8 +14,6 @@ from tokendrive_data.clip import Clip
 from tokendrive_data.errors import UserError
 from tokendrive_data.geometry import to_world
 from tokendrive_data.window import Window
-
-__all__ = ["HIGHER_IS_BETTER", "NAMES", "ScoreOptions", "score_windows"]
 
 
 def score_windows(windows: Sequence[Window], plans: Sequence[Plan], options: ScoreOptions) -> list[dict[str, float]]:

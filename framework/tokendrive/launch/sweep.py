@@ -5,7 +5,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -26,10 +26,11 @@ from tokendrive.ranks import Ranks, on_ranks
 from tokendrive.settings import flatten, merge, parse_overrides
 from tokendrive.train.run_folder import LOCK, check_run, is_free, locked
 from tokendrive.train.stages import preflight, train
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.dataset import Dataset
 from tokendrive_data.errors import UserError
+from tokendrive_data.manifest import entries
 from tokendrive_data.progress import say
-from tokendrive_data.windows import Catalog
 from tokendrive_data.world.render import check_rig
 from tokendrive_data.world.scenarios import SCENARIOS
 
@@ -68,7 +69,7 @@ class PlannedSweep:
                     scored_on = Catalog(scoring.data)
                     spec = reading(model.spec, config.data, scored_on)
                     scored_on.windows(spec, scoring.data.split, scoring.data.eval_windows).require()
-                    known = {clip["scenario"] for shard in scored_on.manifest["shards"] for clip in shard["clips"]}
+                    known = {clip["scenario"] for _, clip in entries(scored_on.manifest)}
                     for scenario in set(chain(*self.plan["groups"].values())) - known - set(SCENARIOS):
                         raise UserError(f"groups: {scoring.data.path} has no scenario {scenario!r}")
                     if run["drive"]:
@@ -109,7 +110,6 @@ def plan_sweep(name: str, profile: str = "local", overrides: Iterable[str] = ())
     cluster, sweep = load_cluster(profile, for_cluster), read_sweep(name, for_sweep)
     sweep.evaluation |= parse_overrides(for_eval)[1]
     sweep.driving |= parse_overrides(for_drive)[1]
-    driving = asdict(merge(DriveOptions(workers=1), ("drive", sweep.driving))) if sweep.driving else None
     given = dict(parse_overrides(overrides)[1])
     _check_keys(sweep, given)
     home = Path(given.get("run.dir") or sweep.common.get("run.dir") or f"runs/sweep-{sweep.file.stem}")
@@ -142,7 +142,7 @@ def plan_sweep(name: str, profile: str = "local", overrides: Iterable[str] = ())
                     "seed": seed,
                     "eval": sweep.evaluation,
                     "out": f"eval/sweep-{label}",
-                    "drive": driving and driving | {"out": f"drive/sweep-{_digest(driving | {'workers': 0})}"},
+                    "drive": _driving(config, sweep.driving),
                 }
             )
         plan["cells"].append({"settings": cell.settings, "runs": runs})
@@ -182,6 +182,16 @@ def _scoring(config: Experiment, changes: dict[str, Any]) -> EvalConfig:
     return merge(EvalConfig, ("the run", taken), ("eval", changes))
 
 
+def _driving(config: Experiment, changes: dict[str, Any]) -> dict[str, Any] | None:
+    """How a run is driven, if it is: by rank 0, on the hardware that trained it."""
+    if not changes or changes.get("scenes") == "0":
+        return None
+    device = "cpu" if config.trainer.accelerator == "cpu" else "auto"
+    taken = {"workers": 1, "device": device, "precision": config.trainer.precision}
+    options = asdict(merge(DriveOptions, ("the run", taken), ("drive", changes)))
+    return options | {"out": f"drive/sweep-{_digest(options | {'workers': 0, 'device': ''})}"}
+
+
 def _scored(scoring: EvalConfig) -> dict[str, Any]:
     return {key: value for key, value in flatten(asdict(scoring)) if not key.startswith(_UNSCORED)}
 
@@ -202,7 +212,7 @@ def _run_cell(ranks: Ranks, config: Experiment, plan: Plan, name: str) -> None:
     if ranks.rank == 0 and run["drive"] and not ((out := folder / run["drive"]["out"]) / RESULTS).exists():
         shutil.rmtree(out, ignore_errors=True)  # the videos of a drive that was stopped
         with suppress(interrupt.Interrupted):
-            drive(folder, DriveOptions(**run["drive"] | {"out": str(out)}))
+            drive(folder, replace(DriveOptions(**run["drive"]), out=str(out)))
     if ranks.any(interrupt.received()) and not ranks.gather(is_done(folder.parent, run))[0]:
         raise interrupt.Interrupted("the drive did not finish. Run it again.")
     if ranks.rank == 0:

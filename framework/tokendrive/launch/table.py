@@ -104,7 +104,7 @@ def _among(parts: list[dict[str, Any]], scenarios: list[str]) -> list[dict[str, 
 
 def _pooled(parts: Iterable[dict[str, Any]]) -> dict[str, float]:
     """Each metric's mean over all the windows or scenes that these parts counted."""
-    counted = defaultdict(list)
+    counted: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for part in parts:
         for name, value in part["metrics"].items():
             counted[name] += [] if value is None else [(value, part["counts"][name])]

@@ -3,7 +3,6 @@
 from functools import lru_cache
 
 import numpy as np
-from numpy.polynomial import polynomial
 
 COMFORT_BOUNDS = {
     "longitudinal_acceleration": (-4.05, 2.40),
@@ -47,16 +46,8 @@ def is_comfortable(poses: np.ndarray, dt: float) -> np.ndarray:
 
 @lru_cache(64)
 def _savitzky_golay(count: int, dt: float, span_s: float, order: int, derivative: int) -> np.ndarray:
-    """The filter as a matrix [count, count]. Its window is in seconds, so that it means the same at any rate.
+    """The filter as a matrix [count, count]. Its window is in seconds, so that it means the same at any rate."""
+    from scipy.signal import savgol_filter
 
-    It equals scipy's `savgol_filter`, whose import would take a fifth of a short evaluation.
-    """
     window = min(max(round(span_s / dt), 3), count)
-    half, matrix = window // 2, np.zeros((count, count))
-    times = dt * (np.arange(window) - (window - 1) / 2)
-    fits = polynomial.polyder(polynomial.polyfit(times, np.eye(window), min(order, window - 1)), derivative)
-    for row in range(half, count - half):
-        matrix[row, row - (window - 1) // 2 : row + half + 1] = fits[0]
-    ends = polynomial.polyval(times, fits).T
-    matrix[:half, :window], matrix[-half:, -window:] = ends[:half], ends[-half:]
-    return matrix
+    return savgol_filter(np.eye(count), window, min(order, window - 1), derivative, dt, axis=0)

@@ -16,9 +16,10 @@ from tokendrive.policy.stream import Stream
 from tokendrive.policy.weights import store_for_planning
 from tokendrive.precision import inference, pick_device, uses_bf16
 from tokendrive_data.batches import Batch, collate, inputs_of
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.options import DataOptions
 from tokendrive_data.window import Window
-from tokendrive_data.windows import Catalog, Windows
+from tokendrive_data.windows import Windows
 
 
 class Policy:

@@ -34,11 +34,13 @@ class FrameCaches:
 
     def __init__(self, caches: Sequence[FrameCache]) -> None:
         self._caches, self.frames, self.moments = caches, caches[0].frames, caches[0].moments
+        same = all((cache.frames, cache.moments) == (self.frames, self.moments) for cache in caches)
+        require(same, "streams that plan together must have had their frames at the same times")
 
     def reuse(self, kind: Hashable, times: Sequence[float], compute: Callable[[list[int]], Tensor]) -> Tensor:
         """Stack [batch, times, ...], calling `compute` with the indices of only those times that are new."""
         known = [{at: x for at, x in cache.known.get(kind, {}).items() if at >= times[0]} for cache in self._caches]
-        if new := {time: index for index, time in enumerate(times) if time not in known[0]}:
+        if new := {time: index for index, time in enumerate(times) if any(time not in own for own in known)}:
             for own, computed in zip(known, compute(list(new.values())), strict=True):
                 own.update(zip(new, computed, strict=True))
         for cache, own in zip(self._caches, known, strict=True):
@@ -107,7 +109,7 @@ class Stream:
 
     @staticmethod
     def plan_together(streams: Sequence["Stream"], commands: Sequence[int], sampling: Sampling) -> list[Plan]:
-        """Plan from each one's last tick in one batch. They are streams of one policy, with the same ticks' times."""
+        """Plan from each one's last tick in one batch. They are streams of one policy."""
         batches = [stream._batch(command) for stream, command in zip(streams, commands, strict=True)]
         cache = FrameCaches([batch.pop("cache") for batch in batches])
         return streams[0]._plan(default_collate(batches) | {"cache": cache}, sampling)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tokendrive.nn.moe import MoE
 from tokendrive.nn.transformer import Block, Layer
 from tokendrive.precision import keep_freed_memory
 from tokendrive.sequence import TokenModel
@@ -19,7 +20,7 @@ Product = Callable[[Tensor], Tensor]
 
 
 def store_for_planning(model: nn.Module, bf16: bool) -> None:
-    """In bf16, round the blocks' matrices once and not at every step. On a CPU, keep large ones in strips as well."""
+    """In bf16, round the matrices once and not at every step. On a CPU, keep large ones in strips as well."""
     keep_freed_memory()
     for layer in model.modules():
         for linear in layer.modules() if isinstance(layer, Layer) else ():
@@ -27,7 +28,11 @@ def store_for_planning(model: nn.Module, bf16: bool) -> None:
                 linear.bfloat16()
             elif isinstance(linear, nn.Linear) and isinstance(layer, Block) and linear.weight.is_cpu:
                 linear.forward = _product(linear.weight)  # type: ignore[method-assign, assignment]
-        if isinstance(layer, TokenModel) and layer.head.is_cpu and not bf16:
+        if isinstance(layer, MoE) and bf16:  # but not its router
+            layer.gate_up.data, layer.down.data = layer.gate_up.bfloat16(), layer.down.bfloat16()
+        elif isinstance(layer, TokenModel) and bf16:
+            layer.head.data = layer.head.bfloat16()
+        elif isinstance(layer, TokenModel) and layer.head.is_cpu:
             heads = {name: _product(layer.head[codes]) for name, codes in layer.layout.vocabulary.items()}
             layer.logits = partial(_by_name, heads)  # type: ignore[method-assign]
 

@@ -20,15 +20,15 @@ from tokendrive.train.checkpoint import BEST, LATEST, load_checkpoint
 from tokendrive.train.log import RunLog
 from tokendrive.train.module import StageModule, accelerate
 from tokendrive.train.supervisor import Supervisor
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.datamodule import ClipDataModule
 from tokendrive_data.progress import progress, say
-from tokendrive_data.windows import Catalog
 
 
 def fit(
     stage: str, model: Trainable, folder: Path, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog
-) -> int:
-    """Leave `model` trained, and return its steps. A finished stage is only loaded."""
+) -> None:
+    """Leave `model` trained. A finished stage is only loaded."""
     key, schedule = config.schedule(stage)
     resumed = load_checkpoint(folder / LATEST) if (folder / LATEST).exists() else None
     ranks.barrier()
@@ -38,7 +38,7 @@ def fit(
         require(resumed["step"] <= schedule.max_steps, past_it)
         if resumed["step"] == schedule.max_steps:
             say(f"{stage}: already finished, at step {resumed['step']}")
-            return resumed["step"]
+            return
 
     micro_batch, accumulation = schedule.split(ranks.size)
     loading = ranks.loading(micro_batch, config.seed, config.data.workers)
@@ -62,9 +62,7 @@ def fit(
     del resumed
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     with progress(stage, schedule.max_steps) as show, warnings.catch_warnings(), bf16_kernels(ranks.bf16, ranks.device):
-        warnings.filterwarnings(
-            "ignore", module="lightning"
-        )  # its hints are about settings that are ours, not the user's
+        warnings.filterwarnings("ignore", module="lightning")  # its hints are about our settings, not the user's
         Trainer(
             **_placement(ranks),
             precision="bf16-mixed" if ranks.bf16 else "32-true",
@@ -76,7 +74,6 @@ def fit(
             barebones=True,
         ).fit(module, datamodule=data)
     ranks.barrier()
-    return schedule.max_steps
 
 
 def _placement(ranks: Ranks) -> dict[str, Any]:

@@ -26,7 +26,7 @@ _FREE_ON_RESUME = (
     *("run.", "wandb.", "provenance.", "sampling.", "metrics.", "data.path", "data.workers"),
     *("trainer.max_steps", "finetune.max_steps", "trainer.accelerator", "trainer.devices", "trainer.num_nodes"),
 )
-FREE_IN_SCHEDULES = ("micro_batch", "log_every", "val_every", "val_windows", "checkpoint_every")
+_FREE_IN_SCHEDULES = ("micro_batch", "log_every", "val_every", "val_windows", "checkpoint_every")
 
 
 class Busy(UserError):
@@ -35,7 +35,7 @@ class Busy(UserError):
 
 def is_free(key: str) -> bool:
     """Whether a resume may change this setting."""
-    return key.startswith(_FREE_ON_RESUME) or key.endswith(FREE_IN_SCHEDULES)
+    return key.startswith(_FREE_ON_RESUME) or key.endswith(_FREE_IN_SCHEDULES)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import hashlib
 import shlex
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,14 @@ from tokendrive.nn.encoder import ImageEncoder
 from tokendrive.nn.trainable import Trainable
 from tokendrive.policy.storage import save_policy
 from tokendrive.ranks import Ranks, on_ranks
+from tokendrive.settings import flatten
 from tokendrive.tokenizers.scene import ImageTokenizer
-from tokendrive.train.checkpoint import LATEST
+from tokendrive.train.checkpoint import LATEST, load_checkpoint
 from tokendrive.train.log import RunLog, wandb_mode
-from tokendrive.train.run_folder import FREE_IN_SCHEDULES, check_run, held, provenance, write_config
+from tokendrive.train.run_folder import check_run, held, is_free, provenance, write_config
+from tokendrive.train.tokens import weights_hash, write_tokens
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.progress import say
-from tokendrive_data.windows import Catalog
 
 
 def train(config: Experiment) -> Path:
@@ -36,6 +38,10 @@ def build_model(config: Experiment, cameras: tuple[str, ...]) -> Planner:
     return planner_class(config.model.kind)(config.model, cameras)
 
 
+def _planner_checkpoint(config: Experiment) -> Path:
+    return Path(config.run.dir, "checkpoints", "planner", LATEST)
+
+
 def preflight(config: Experiment) -> tuple[Catalog, Planner]:
     """Find every mistake that can be found before anything is trained or written."""
     wandb_mode(config.wandb)
@@ -45,7 +51,7 @@ def preflight(config: Experiment) -> tuple[Catalog, Planner]:
     catalog.windows(model.spec, config.data.split, config.data.train_windows).require()
     if "encoder" in config.stages:
         catalog.windows(model.pretrainer().spec, config.data.split, config.data.train_windows).require()
-    if not Path(config.run.dir, "checkpoints", "planner", LATEST).exists():
+    if not _planner_checkpoint(config).exists():
         for part in model.modules():
             if isinstance(part, ImageEncoder | ImageTokenizer):
                 part.load_pretrained()
@@ -64,67 +70,69 @@ def _train(ranks: Ranks, config: Experiment) -> None:
         ranks.barrier()
         log = RunLog(config, active=ranks.rank == 0)
         stack.push(lambda failure, *_: log.close(failure))
-        steps = {stage: _STAGES[stage](model, catalog, config, ranks, log) for stage in config.stages}
+        stages = _Stages(model, catalog, config, ranks, log, resumes_planner=_planner_checkpoint(config).exists())
+        if stages.resumes_planner:
+            model.load_state_dict(load_checkpoint(_planner_checkpoint(config))["model"])
+        for stage in config.stages:
+            getattr(stages, stage)()
         if ranks.rank == 0:
+            steps = {stage: 0 if stage == "tokens" else config.schedule(stage)[1].max_steps for stage in config.stages}
             save_policy(folder / "policy", model, config.data, asdict(config.provenance) | {"steps": steps})
     say(f"The policy is in {folder / 'policy'}. Next: tokendrive eval {shlex.quote(str(folder))}")
 
 
-def _upstream(stage: str, module: Trainable, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
-    """Train a part of the model and freeze it. Runs that share a folder and its settings train it once."""
-    from tokendrive.train.fit import fit
+@dataclass
+class _Stages:
+    """A method for each stage. A model has the parts and hooks that its own stages use."""
 
-    folder = Path(config.run.dir, "checkpoints", stage)
-    with ExitStack() as stack:
-        if config.run.shared_dir:
-            settings = asdict(config.schedule(stage)[1]) | asdict(config.data)
-            settings = {k: v for k, v in settings.items() if k not in (*FREE_IN_SCHEDULES, "path", "workers")}
-            key = (module.config, module.spec, settings, config.seed, config.trainer.precision, catalog.dataset.digest)
-            folder = Path(config.run.shared_dir, f"{stage}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}")
-            stack.enter_context(held(folder, ranks, wait=True))
-        steps = fit(stage, module, folder, catalog, config, ranks, log)
-    module.requires_grad_(False)
-    return steps
+    model: Any
+    catalog: Catalog
+    config: Experiment
+    ranks: Ranks
+    log: RunLog
+    resumes_planner: bool  # its checkpoint holds the parts that it began with, and no retrained ones may replace them
 
+    def tokenizer(self) -> None:
+        if not self.resumes_planner:
+            self._share("tokenizer", self.model.tokenizer.requires_grad_(True), self.config)
+        self.model.tokenizer.requires_grad_(False)
 
-def _tokenizer(model: Planner, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
-    return _upstream("tokenizer", model.tokenizer.requires_grad_(True), catalog, config, ranks, log)
+    def encoder(self) -> None:
+        """Like pretrained weights, it is the same for every seed."""
+        encoder = self.model.encoding().module
+        if not self.resumes_planner:
+            torch.manual_seed(0)
+            pretrainer = self.model.pretrainer()
+            self._share("encoder", pretrainer, replace(self.config, seed=0))
+            encoder.load_state_dict(pretrainer.encoder.state_dict())
+        encoder.requires_grad_(False)
 
+    def tokens(self) -> None:
+        self.catalog.tokens = write_tokens(self.model.encoding(), self.catalog, self.config, self.ranks)
 
-def _encoder(model: Any, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
-    """Like pretrained weights, it is the same for every seed."""
-    torch.manual_seed(0)
-    pretrainer = model.pretrainer()
-    steps = _upstream("encoder", pretrainer, catalog, replace(config, seed=0), ranks, log)
-    model.memory.encoder = pretrainer.encoder
-    return steps
+    def planner(self) -> None:
+        self._fit("planner", self.model, _planner_checkpoint(self.config).parent, self.config)
 
+    def finetune(self) -> None:
+        """Its folder is named for the weights that it starts from, so a planner that trains on is fine-tuned afresh."""
+        model, config = self.model, self.config
+        folder = Path(config.run.dir, "checkpoints", f"finetune-{self.ranks.gather(weights_hash(model))[0]}")
+        torch.manual_seed(config.seed)
+        windows = self.catalog.windows(model.spec, config.data.split, config.data.train_windows)
+        self._fit("finetune", model.finetuner(windows), folder, config)
 
-def _planner(model: Planner, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
-    from tokendrive.train.fit import fit
+    def _share(self, stage: str, module: Trainable, config: Experiment) -> None:
+        """Runs that name one shared folder, and agree on all that shapes this module, train it once."""
+        if not config.run.shared_dir:
+            return self._fit(stage, module, Path(config.run.dir, "checkpoints", stage), config)
+        settings = flatten({stage: asdict(config.schedule(stage)[1]), "data": asdict(config.data)})
+        deciding = [item for item in settings if not is_free(item[0])]
+        key = (module.config, module.spec, deciding, config.seed, config.trainer.precision, self.catalog.dataset.digest)
+        folder = Path(config.run.shared_dir, f"{stage}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}")
+        with held(folder, self.ranks, wait=True):
+            self._fit(stage, module, folder, config)
 
-    return fit("planner", model, Path(config.run.dir, "checkpoints", "planner"), catalog, config, ranks, log)
+    def _fit(self, stage: str, module: Trainable, folder: Path, config: Experiment) -> None:
+        from tokendrive.train.fit import fit
 
-
-def _tokens(model: Any, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
-    from tokendrive.train.tokens import write_tokens
-
-    catalog.tokens = write_tokens(model.encoding(), catalog, config, ranks)
-    return 0
-
-
-def _finetune(model: Any, catalog: Catalog, config: Experiment, ranks: Ranks, log: RunLog) -> int:
-    """Train `model.finetuner`, a module that holds the planner.
-
-    Its folder is named for the weights that it starts from, so a planner that trains on is fine-tuned afresh.
-    """
-    from tokendrive.train.fit import fit
-    from tokendrive.train.tokens import weights_hash
-
-    folder = Path(config.run.dir, "checkpoints", f"finetune-{ranks.gather(weights_hash(model))[0]}")
-    torch.manual_seed(config.seed)
-    finetuner = model.finetuner(catalog.windows(model.spec, config.data.split, config.data.train_windows))
-    return fit("finetune", finetuner, folder, catalog, config, ranks, log)
-
-
-_STAGES = {"tokenizer": _tokenizer, "encoder": _encoder, "tokens": _tokens, "planner": _planner, "finetune": _finetune}
+        fit(stage, module, folder, self.catalog, config, self.ranks, self.log)

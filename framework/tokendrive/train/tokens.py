@@ -18,12 +18,12 @@ from tokendrive.models.planner import Encoding
 from tokendrive.precision import inference
 from tokendrive.ranks import Ranks
 from tokendrive.train.run_folder import held
+from tokendrive_data.catalog import Catalog
 from tokendrive_data.dataset import Dataset
 from tokendrive_data.loaders import shield
 from tokendrive_data.progress import progress, say
 from tokendrive_data.tokens import FORMAT_VERSION, TokenShards
 from tokendrive_data.window import bev_at, frames_at
-from tokendrive_data.windows import Catalog
 
 CHUNK = 64  # scenes that a loader worker holds at once
 Chunk = tuple[int, np.ndarray, np.ndarray]  # a clip's number, and some of its scenes' keys and times
@@ -55,7 +55,7 @@ class _Scenes(torch.utils.data.Dataset[tuple[str, np.ndarray, np.ndarray]]):
         (number, keys, times), spec = chunk, self.shards.scenes
         clip = self.dataset.clip(number, scene=spec.bev is not None)
         scenes = bev_at(clip, times, spec.bev) if spec.bev else frames_at(clip, times, spec)
-        return self.dataset.shard_names[self.dataset.shard_of[number]], keys, scenes
+        return self.dataset.shard_name(number), keys, scenes
 
 
 def write_tokens(encoding: Encoding, catalog: Catalog, config: Experiment, ranks: Ranks) -> TokenShards:

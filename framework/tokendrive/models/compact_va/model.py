@@ -14,7 +14,7 @@ from tokendrive.models.compact_va.perception import Perception, PerceptionConfig
 from tokendrive.models.planner import Encoding, Planner, PlannerConfig
 from tokendrive.nn.encoder import EncoderConfig
 from tokendrive.nn.transformer import TransformerConfig, embedding
-from tokendrive.sequence import Layout, Prefix, TokenModel
+from tokendrive.sequence import Layout, Prefix, TokenModel, extend
 from tokendrive.tokenizers.trajectory import TrajectoryConfig, TrajectoryTokenizer
 from tokendrive_data.batches import Batch
 from tokendrive_data.clip import Command
@@ -87,7 +87,7 @@ class CompactVA(Planner):
         require(stages in (list(cls.stages), pretrained), message)
 
     def pretrainer(self) -> Perception:
-        return Perception(self.config.perception, self.config.encoder, self.spec.cameras, self.config.backbone.width)
+        return Perception(self.config.perception, self.config.encoder, self.spec, self.config.backbone.width)
 
     def encoding(self) -> Encoding:
         """Every frame of the full history, so that all variants share one set of shards."""
@@ -110,9 +110,7 @@ class CompactVA(Planner):
         if self.commands is not None:
             tail.append(torch.nn.functional.embedding(batch["command"], self.commands)[:, None])
         tail.append(self.history(batch["past"][:, -1 - self.config.history_steps :])[:, None])
-        tokens = torch.cat([memory.tokens, *(token.float() for token in tail)], 1)
-        after = self.memory.span + torch.arange(tokens.shape[1] - len(memory.positions), device=tokens.device)
-        return Prefix(tokens, torch.cat([memory.positions, after]))
+        return extend(memory, torch.cat([token.float() for token in tail], 1), self.memory.span)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         """Equation 3."""

@@ -1,6 +1,6 @@
 """Pretraining the image encoder to see the road and the cars on it. It is our stand-in for the paper's DINOv2."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -38,19 +38,17 @@ class Perception(Trainable):
 
     config: tuple[PerceptionConfig, EncoderConfig, int]
 
-    def __init__(self, config: PerceptionConfig, encoder: EncoderConfig, cameras: tuple[str, ...], width: int) -> None:
+    def __init__(self, config: PerceptionConfig, encoder: EncoderConfig, planner: WindowSpec, width: int) -> None:
         super().__init__()
-        self.config = config, encoder, width
+        self.config = config, replace(encoder, cache_mb=0), width  # all that shapes its weights
         bev = BevSpec(config.size, config.cell_m, behind_m=0)
-        self.spec = WindowSpec(
-            steps=1, cameras=cameras, size=encoder.size, frame_times=(0.0,), bev=bev, future_bev_times=(0.0,)
-        )
+        self.spec = replace(planner, past_steps=1, frame_times=(0.0,), bev=bev, future_bev_times=(0.0,))
         columns, rows = (side // PATCH for side in config.size)
         self.encoder = ImageEncoder(encoder, width)
         self.head = nn.Sequential(
             nn.LayerNorm(width),
             nn.Flatten(),
-            mlp(len(cameras) * encoder.tokens * width, config.width, rows * columns * CHANNELS),
+            mlp(len(planner.cameras) * encoder.tokens * width, config.width, rows * columns * CHANNELS),
             nn.Unflatten(1, (rows, columns, CHANNELS)),
             mlp(CHANNELS, 4 * CHANNELS, len(Cell) * PATCH**2),
         )

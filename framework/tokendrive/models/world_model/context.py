@@ -1,6 +1,5 @@
 """The continuous tokens ahead of the scenes and actions: long memory, intent, command and ego state, each optional."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -8,7 +7,7 @@ from tokendrive.models.compact_va.intent import Intent
 from tokendrive.models.compact_va.memory import Memory, MotionEmbedding
 from tokendrive.models.world_model.config import WorldModelConfig
 from tokendrive.nn.transformer import embedding
-from tokendrive.sequence import Prefix
+from tokendrive.sequence import Prefix, extend
 from tokendrive.tokenizers.controls import present_speed
 from tokendrive_data.batches import Batch
 from tokendrive_data.clip import Command
@@ -38,20 +37,12 @@ class Context(nn.Module):
         else:
             intent, code = self.intent.infer(memory.tokens, batch.get("intent"))
             terms = {"intent_code": code}
-        return _extended(memory, intent, self.memory.span), terms
+        return extend(memory, intent, self.memory.span), terms
 
     def forward(self, recalled: Prefix | None, command: Tensor, track: Tensor) -> Prefix | None:
         prefix = recalled
         if self.commands is not None:
-            prefix = _extended(prefix, F.embedding(command, self.commands)[:, None])
+            prefix = extend(prefix, F.embedding(command, self.commands)[:, None])
         if self.ego is not None:
-            prefix = _extended(prefix, self.ego(track)[:, None])
+            prefix = extend(prefix, self.ego(track)[:, None])
         return prefix
-
-
-def _extended(prefix: Prefix | None, tokens: Tensor, start: int | None = None) -> Prefix:
-    positions = torch.arange(tokens.shape[1], device=tokens.device)
-    if prefix is None:
-        return Prefix(tokens.float(), positions)
-    positions = positions + (prefix.positions[-1] + 1 if start is None else start)
-    return Prefix(torch.cat([prefix.tokens, tokens.float()], 1), torch.cat([prefix.positions, positions]))
