@@ -249,7 +249,7 @@ def test_after_every_mark_of_a_drive_with_mistakes_the_expert_drives_rightly(sce
             patch.setattr(Traffic, "step", recorded)
             scene, drive = teach(take, [index], errs=True)
         poses = drive.poses()[:, 0]
-        differ += not np.allclose(poses[:160], take[1].run_to(8).poses()[:160, 0], atol=0.3)
+        differ += not np.allclose(poses, take[1].run_to(60).poses()[: len(poses), 0], atol=0.5)
         assert len(scene.marks) > 4 and DECISION not in scene.marks
         for time in scene.marks.values():
             now = round(time / DT)

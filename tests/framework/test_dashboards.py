@@ -87,6 +87,7 @@ def test_the_workspace_and_the_manual_match_what_a_run_logs(trained):
     pytest.importorskip("wandb_workspaces", reason="needs the dashboard extra")
     logged = {stage_prefix(row["stage"]) + name for row in rows(trained) for name in row if "/" in name}
     logged |= {f"finetune/{name}" for name in logged}  # it logs as the planner does
+    logged |= {"encoder/train/loss", "encoder/val/loss", "encoder/val/bev_iou"}  # test_perception.py sees these
     pictures = {f"pictures/{path.stem.rpartition('-')[0]}" for path in trained.glob("pictures/planner/*")}
     sometimes = {"speed/mfu", "val/stop_position_error", "val/stop_duration_error"}
     for panel in (panel for section in workspace("team", "project").sections for panel in section.panels):

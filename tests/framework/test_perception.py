@@ -1,5 +1,7 @@
 """COMPACT-VA with a pretrained encoder: the `encoder` and `tokens` stages."""
 
+import json
+
 import pytest
 import torch
 from builders import noisy_clip, write
@@ -38,6 +40,8 @@ def test_all_variants_and_seeds_share_one_frozen_encoder_and_one_set_of_shards(r
     [checkpoint], [_] = shared.glob("encoder-*/latest.ckpt"), shared.glob("tokens-*")
     pretrained = {name: x for name, x in load_checkpoint(checkpoint)["model"].items() if name.startswith("encoder.")}
     assert len(pretrained) > 8
+    rows = [json.loads(line) for line in (runs["discrete"] / "metrics.jsonl").read_text().splitlines()]
+    assert {"train/loss", "val/loss", "val/bev_iou"} < {key for row in rows if row["stage"] == "encoder" for key in row}
     for run in runs.values():
         assert all(torch.equal(weights(run)[f"memory.{name}"], x) for name, x in pretrained.items())
 
