@@ -49,7 +49,13 @@ class BuildOptions:
 
 
 def build_dataset(
-    out: Path, source: str, jobs: Mapping[str, Job], options: BuildOptions, per_shard: int = 32, origin: str = ""
+    out: Path,
+    source: str,
+    jobs: Mapping[str, Job],
+    options: BuildOptions,
+    per_shard: int = 32,
+    origin: str = "",
+    title: str = "",
 ) -> Manifest:
     """Run the named `jobs`, at most `per_shard` to a shard, and write their clips to `out`.
 
@@ -71,7 +77,7 @@ def build_dataset(
         names: set[str] = set()
         splits: dict[str, str] = {}
         work = in_parallel(lambda k: _write_group(out, options, k, groups[k]), len(groups), options.workers)
-        with work as receipts, progress(source, len(items)) as update:
+        with work as receipts, progress(title or source, len(items)) as update:
             for done, receipt in enumerate(receipts, 1):
                 for drive, log, split in receipt["drives"]:
                     if drive in names:

@@ -61,12 +61,9 @@ class Catalog:
         reach = max(spec.history_s, spec.horizon_s, options.history_s)
         lacking: Counter[str] = Counter()
         fit: dict[int, ClipEntry] = {}
+        elsewhere = f"outside the {split} split"
         for number, (clip_split, clip) in enumerate(entries(self.manifest)):
-            if (
-                why := f"are not in the {split} split"
-                if split not in ("all", clip_split)
-                else _unfit(clip, spec, options)
-            ):
+            if why := _unfit(clip, spec, options) or (split not in ("all", clip_split) and elsewhere):
                 lacking[why] += 1
             elif reach > self.manifest["overlap_s"] and clip["owns"] != [None, None]:
                 raise UserError(
@@ -79,8 +76,10 @@ class Catalog:
         grid = select == "grid" and (split == "val" or not self.manifest["source"].get("mistakes"))
         clips, times = list_moments(list(fit.values()), spec, options, grid)
         long_enough = np.count_nonzero(np.bincount(clips))
-        too_short = f"lack {options.history_s:g} s of history (data.history_s) and {spec.horizon_s:g} s of future"
-        lacking += Counter({too_short: len(fit) - long_enough, "never stop and go (data.stop_and_go)": long_enough})
+        too_short = f"without {options.history_s:g} s of history (data.history_s) and {spec.horizon_s:g} s of future"
+        lacking += Counter(
+            {too_short: len(fit) - long_enough, "without a stop and a go (data.stop_and_go)": long_enough}
+        )
         if options.stop_and_go:
             kept = stops_and_goes(list(fit.values()), clips, times, spec.horizon_s)
             clips, times = clips[kept], times[kept]
@@ -88,15 +87,16 @@ class Catalog:
         windows.tokens = self.tokens
         # Said only if there is no window, when every clip has one of these causes.
         causes = "; ".join(f"{count} {why}" for why, count in lacking.most_common())
-        windows.why_none = f"{options.path} has no usable window in split {split}. Of its clips, {causes}."
-        if any("split" in why for why in lacking):
-            windows.why_none += " data.split=all uses every split."
+        windows.why_none = f"{options.path} has no usable window in split {split}. Its clips: {causes}."
+        if elsewhere in lacking:
+            windows.why_none += " data.split=all uses every split, and an import's val_share decides them."
         return windows
 
 
 def _unfit(clip: ClipEntry, spec: WindowSpec, options: DataOptions) -> str:
     if options.scenarios and clip["scenario"] not in options.scenarios:
-        return "are of other scenarios (data.scenarios)"
+        return "of other scenarios (data.scenarios)"
     if spec.bev and not {"map", "agents"} <= set(clip["has"]):
-        return "have no map and agents to draw a BEV from"
-    return next((f"have no camera {name!r}" for name in spec.cameras if name not in clip["cameras"]), "")
+        return "with no map and agents to draw a BEV from (generated, nuscenes, av2 and navsim data have them)"
+    missing = [name for name in spec.cameras if name not in clip["cameras"]]
+    return f"with no camera {missing[0]!r} (data.cameras chooses from {list(clip['cameras'])})" if missing else ""

@@ -22,7 +22,8 @@ class ClipDataModule(LightningDataModule):
         self.train = catalog.windows(spec, self.options.split, self.options.train_windows).require()
         self.val: Windows | None = None
         if self.options.split == "train":
-            self.val = catalog.windows(spec, "val", self.options.eval_windows).at_most(val_windows) or None
+            every = catalog.windows(spec, "val", self.options.eval_windows)
+            self.val, self.val_total = every.at_most(val_windows) or None, len(every)
 
     def train_dataloader(self) -> DataLoader[Batch]:
         return self.loading.training(self.train, self.options, self.start)

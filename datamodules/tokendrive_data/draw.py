@@ -5,7 +5,7 @@ gets the same colours in every picture.
 """
 
 from collections.abc import Iterator, Mapping
-from itertools import cycle
+from itertools import count, cycle
 
 import numpy as np
 import simplejpeg
@@ -35,6 +35,8 @@ def draw_bev(ax: Axes, clip: Clip | None, time: float, origin: np.ndarray | None
     if clip is not None and origin is not None:
         _draw_scene(ax, clip, time, origin)
     handles = [_draw_paths(ax, path[..., ::-1], color) for path, color in _coloured(paths)]
+    for size, (path, color) in zip(count(9, -3.5), (pair for pair in _coloured(paths) if len(pair[0]) == 1)):
+        ax.plot(*path[0, -1, ::-1], "o", color=color, markersize=max(size, 3), zorder=7)  # paths may overlap
     points = np.concatenate([np.zeros((1, 2)), *(path.reshape(-1, 2) for path, _ in _coloured(paths))])
     points = points[np.isfinite(points).all(1)]
     forward, left = (points.min(0) + points.max(0)) / 2

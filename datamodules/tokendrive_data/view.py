@@ -73,7 +73,8 @@ def draw_moment(clip: Clip, time: float, horizon_s: float) -> Figure:
     rows = math.ceil(len(shown) / per_row) if shown else 0
     aspect = max((rgb.shape[0] / rgb.shape[1] for _, rgb in shown.values()), default=0)
     heights = [rows * (min(WIDTH_IN / max(per_row, 1) * aspect, 5.5) + 0.3) + 0.01, 5.5]
-    figure = Figure(figsize=(WIDTH_IN, sum(heights) + 0.4), layout="constrained")
+    figure = Figure(figsize=(WIDTH_IN, sum(heights) + 0.4))
+    figure.set_layout_engine("constrained", h_pad=0.1)
     figure.suptitle(f"{clip.drive} ({clip.split}) at {time:.2f} s", parse_math=False)
     grid = figure.add_gridspec(2, 1, height_ratios=heights)
 
@@ -94,7 +95,8 @@ def draw_moment(clip: Clip, time: float, horizon_s: float) -> Figure:
     times, poses, step = resample(clip.times, clip.poses, max(SPEED_STEP_S, float(np.median(np.diff(clip.times)))))
     ax = figure.add_subplot(cells[1], xlabel="time (s)", ylabel="speed (m/s)")
     ax.plot(times[1:] - step / 2, np.hypot(*np.diff(poses[:, :2], axis=0).T) / step, color="#333")
-    ax.axvspan(time, min(time + horizon_s, times[-1]), color=PATH_COLORS[0], alpha=0.2)
+    ax.axvspan(time, min(time + horizon_s, times[-1]), color=PATH_COLORS[0], alpha=0.2, label=next(iter(paths)))
+    ax.legend(loc="upper right", fontsize="small")
     ax.set_ylim(0, ax.get_ylim()[1] + 0.5)
     return figure
 

@@ -31,6 +31,13 @@ class WindowSpec:
     bev_times: tuple[float, ...] = ()
     future_bev_times: tuple[float, ...] = ()
 
+    def __post_init__(self) -> None:
+        for name in ("cameras", "size", "frame_times", "future_frame_times", "bev_times", "future_bev_times"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))  # a list will do
+        for name, times in (("frame_times", self.frame_times), ("bev_times", self.bev_times)):
+            if sorted([*times, 0]) != [*times, 0]:  # or an input would know the future
+                raise UserError(f"{name}={times}: give seconds from now, oldest first and none after 0, as in (-1, 0)")
+
     @property
     def horizon_s(self) -> float:
         return self.steps * self.dt

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from tokendrive import interrupt
-from tokendrive.config import Sampling
 from tokendrive.evaluate.results import CAVEATS
 from tokendrive.plan import Plan
 from tokendrive.video import write_video
@@ -148,7 +147,7 @@ def drive_scenes(
                 drive.controls = BUILT_IN[driver]
         if driving and not isinstance(driver, str):
             streams, commands = [drive.stream for drive in going], [drive.scene.command for drive in going]
-            for drive, plan in zip(going, streams[0].plan_together(streams, commands, Sampling(0)), strict=True):
+            for drive, plan in zip(going, streams[0].plan_together(streams, commands), strict=True):
                 drive.take(plan)
         for drive in going:
             drive.tick()

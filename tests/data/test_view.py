@@ -59,7 +59,7 @@ def test_labels_stay_text():
 def test_view_draws_the_asked_moment_and_overwrites_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     build(tmp_path / "data", make_clip("blind", cameras={}), make_clip("$\\no$", 14), clip_s=5, overlap_s=1)
-    assert invoke("data", "view", "data") == "view.png\n"
+    assert invoke("data", "view", "data") == "Wrote view.png\n"
     assert invoke("data", "view", "data", "drive=$\\no$", "time=12.2") == "view-2.png\n"
     brightness = [Image.open(name).getpixel((650, 300))[0] for name in ("view.png", "view-2.png")]
     assert brightness == [8 * 4, 8 * 24]

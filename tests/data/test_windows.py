@@ -112,8 +112,19 @@ def test_having_no_window_names_the_cause(tmp_path):
     path = write(
         tmp_path / "d", [noisy_clip(0, 3.0), noisy_clip(1, split="val"), Clip("c", *wandering(2), split="train")]
     )
-    with pytest.raises(UserError, match=r"no camera 'front'; 1 lack 1 s of history .* 6.4 s of future.*data.split=all"):
+    with pytest.raises(UserError, match=r"no camera 'front' .*; 1 without 1 s of history .* 6.4 s of .*data.split=all"):
         listed(path).require()
+    with pytest.raises(UserError, match=r"2 with no camera 'rear'") as refusal:
+        listed(path, WindowSpec(cameras=["rear"])).require()
+    assert "data.split" not in str(refusal.value)  # no other split would help
+
+
+@pytest.mark.parametrize("times", [(0.5, 0.0), (0.0, 2.0), [0, -1], (1e-3,)])
+def test_a_spec_cannot_read_the_future_or_out_of_order(times):
+    for name in ("frame_times", "bev_times"):
+        with pytest.raises(UserError, match="oldest first and none after 0"):
+            WindowSpec(**{name: times})
+    assert WindowSpec(size=[64, 32], frame_times=[-1, 0]) == WindowSpec(size=(64, 32), frame_times=(-1, 0))
 
 
 def test_the_first_cameras_are_those_that_every_rig_has(tmp_path):

@@ -38,7 +38,7 @@ class Replayer:
     def observe(self, time, frames, pose, around=None):
         self.seen[time], self.last = frames, (time, pose)
 
-    def plan_together(self, streams, commands, sampling):
+    def plan_together(self, streams, commands):
         time, pose = self.last
         self.planned.append(time)
         ahead = interpolate(np.arange(len(self.track)) / 20, self.track, time + np.arange(self.dt, 4.01, self.dt))

@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 import torch
 from builders import noisy_clip, random_model
+from PIL import Image
 from vector_quantize_pytorch import FSQ
 
+from tokendrive import Command, Stream
 from tokendrive.config import Sampling
 from tokendrive.experiment import load_experiment
 from tokendrive.models.compact_va.memory import Memory
 from tokendrive.policy import Policy
-from tokendrive.policy.stream import Stream
 from tokendrive.tokenizers.controls import control_tokens, fit_controls, present_speed
 from tokendrive_data.batches import collate
 from tokendrive_data.errors import UserError
@@ -114,13 +115,17 @@ def test_streams_plan_together_as_they_do_alone_if_they_share_a_clock():
     for tick in range(24):
         for stream, clip in zip(streams, clips, strict=True):
             stream.observe(tick / 4, {"front": clip.cameras["front"].frames[tick]}, clip.poses[5 * tick])
-        alone = Stream.plan_together(streams[:1], [1], Sampling(0))  # so only the first has anything cached
-    together = Stream.plan_together(streams, [1, 1], Sampling(0))
-    alone += Stream.plan_together(streams[1:], [1], Sampling(0))
+        alone = Stream.plan_together(streams[:1], [1])  # so only the first has anything cached
+    together = Stream.plan_together(streams, [1, 1])
+    alone += Stream.plan_together(streams[1:], [1])
     assert np.allclose([plan.poses for plan in together], [plan.poses for plan in alone], atol=1e-3)
     streams[0].observe(6.0, {}, clips[0].poses[120])
     with pytest.raises(UserError, match="at the same times"):
-        Stream.plan_together(streams, [1, 1], Sampling(0))
+        Stream.plan_together(streams, [1, 1])
+    picture = Image.new("RGB", (64, 32))
+    with pytest.raises(UserError, match=r"use Command\.LEFT"):
+        streams[1].tick(6.0, {"front": picture}, clips[1].poses[120], "left")
+    assert streams[1].tick(6.0, {"front": picture}, clips[1].poses[120], Command.LEFT).poses.shape == (64, 3)
 
 
 def test_a_plan_is_the_same_in_any_batch():

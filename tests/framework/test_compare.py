@@ -57,6 +57,16 @@ def test_a_figure_of_all_windows_at_once_is_compared_without_an_interval(logged)
     assert found["differences"]["b"]["mean"] == -1.5 and np.isnan(found["differences"]["b"]["low"])
 
 
+def test_the_interval_of_a_difference_in_shares_stays_between_minus_one_and_one(logged):
+    def scoring(*values):
+        return replace(
+            logged, rows=[row | {"comfort": x} for row, x in zip(logged.rows, values, strict=False)], expected=4
+        )
+
+    found = compare({"a": scoring(0, 0, 0, 0), "b": scoring(0, 0, 1, 1)})
+    assert [found["metrics"]["comfort"]["differences"]["b"][key] for key in ("low", "mean", "high")] == [-1, 0.5, 1]
+
+
 def test_the_table_shows_scenarios_and_caveats(logged, rolling, tmp_path):
     logged.save(tmp_path / "a")
     rolling.save(tmp_path / "[b]")

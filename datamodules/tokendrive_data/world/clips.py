@@ -53,7 +53,7 @@ def generate(out: Path, options: WorldOptions) -> Manifest:
         split = "val" if math.ceil((count + 1) * options.val_share) > math.ceil(count * options.val_share) else "train"
         scenario = options.scenarios[place]
         jobs[f"{scenario}-{index}"] = partial(film_pair, scenario, index, options, split)
-    return build_dataset(out, "generated", jobs, options)
+    return build_dataset(out, "generated", jobs, options, title="pairs of clips")
 
 
 def film_pair(scenario: str, index: int, options: WorldOptions, split: str = "") -> list[Clip]:

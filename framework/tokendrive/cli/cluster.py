@@ -38,7 +38,7 @@ def sweep(
     status: Annotated[bool, typer.Option("--status", help="Print the table so far, and start nothing.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train and evaluate a sweep's unfinished runs, and give one table over seeds.
+    """Train and score a sweep's unfinished runs. It gives one table over seeds.
 
     KEY=VALUE changes every run. cluster.KEY, sweep.KEY, eval.KEY and drive.KEY change those.
     """

@@ -49,11 +49,13 @@ def import_(
     rows += [("skipped", len(skipped)), *((f"  {why}", count) for why, count in Counter(skipped.values()).items())]
     print_table(["drives", ""], rows)
     print(f"Wrote {len(clips)} clips{f' with {marks} named planning times' if marks else ''} to {out}.")
+    if "train" in splits and "val" not in splits:
+        print("No drive is for validation. To hold some out, import with a higher val_share, or with a val/ folder.")
 
 
 @app.command()
 def check(dataset: DatasetPath, as_json: AsJson = False) -> None:
-    """Summarise each drive, and find damage, gaps, impossible motion and leaks between splits."""
+    """Summarise each drive and find problems. They are damage, gaps, impossible motion and leaks between splits."""
     from tokendrive_data.check import DriveSummary, check_dataset
 
     findings = check_dataset(dataset)
@@ -78,7 +80,7 @@ def view(
         Path | None, typer.Option(help="A new PNG file. By default view.png, or view-2.png and so on.")
     ] = None,
 ) -> None:
-    """Draw one moment: the cameras with the driven path, the view from above, and the speed.
+    """Draw one moment of a drive. It shows the cameras with the driven path, the view from above, and the speed.
 
     Settings: drive=NAME time=SECONDS horizon_s=6
     """
@@ -92,4 +94,4 @@ def view(
     if out.exists() or out.suffix.lower() != ".png":
         raise UserError(f"{out} {'already exists' if out.exists() else 'does not end in .png'}. Name a new PNG file.")
     write_bytes(out, view_dataset(dataset, options))
-    print(out)
+    print(f"Wrote {out}")

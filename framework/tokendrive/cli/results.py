@@ -17,7 +17,7 @@ RUN_HELP = "A run, which stands for its newest evaluation, or an evaluation's ow
 def compare(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN RUN...", help=RUN_HELP)], as_json: AsJson = False
 ) -> None:
-    """Give each run's difference from the first, on the same windows, with bootstrap intervals."""
+    """Give each run's difference from the first. They are on the same windows, with bootstrap intervals."""
     from tokendrive.evaluate.results import Evaluation
     from tokendrive.metrics.names import shown
     from tokendrive.report import compare as comparison
@@ -34,9 +34,9 @@ def compare(
     for number, (name, evaluation) in enumerate(evaluations.items(), 1):
         print(f"#{number}  {evaluation.folder}", *result["caveats"][name], sep="\n    Note: ")
     scenarios, source = result["scenarios"].items(), evaluations[names[0]].about.get("source", "")
-    tables = [("all", result), *((name, table) for name, table in scenarios if table["windows"] < result["windows"])]
+    tables = [*((name, table) for name, table in scenarios if table["windows"] < result["windows"]), ("all", result)]
     for title, table in tables:
-        print(f"\n{title}: {table['windows']} windows from {table['logs']} logs")
+        print(f"\n{title}: {table['windows']} windows from {table['logs']} log{'s' * (table['logs'] != 1)}")
         _print_differences(names, {name: row for name, row in table["metrics"].items() if shown(name, source)})
     print(f"\nDifferences are over the windows that count in both runs (n), with {result['level']:.0%} intervals.")
     if any(table["logs"] < FEW_LOGS for _, table in tables):
@@ -64,9 +64,9 @@ def report(
     worst: Annotated[int, typer.Option(min=0, max=100, help="How many of the worst windows to draw.")] = 8,
     by: Annotated[str, typer.Option(metavar="METRIC", help="The metric that ranks them.")] = "ade",
 ) -> None:
-    """Write one self-contained page: metrics, training curves and the worst cases."""
+    """Write a page of metrics, curves and the worst cases."""
     from tokendrive.report.page import write_report
 
     out = out or run / "report.html"
     write_report(run, out, worst, by)
-    print(out)
+    print(f"Wrote {out}")

@@ -75,7 +75,7 @@ def export(
     out: Path,
     checkpoint: Annotated[Checkpoint | None, typer.Option(help="A checkpoint, in place of the final policy.")] = None,
 ) -> None:
-    """Write a policy folder that loads without Lightning or the training data."""
+    """Write a policy folder. It loads without Lightning or the training data."""
     from tokendrive.train.export import export
 
     export(run, out, checkpoint)
@@ -89,7 +89,7 @@ def demo(
     clips: Annotated[int, typer.Option(min=4, help="How many scenes to generate.")] = 2000,
     as_json: AsJson = False,
 ) -> None:
-    """Show in minutes, on a CPU and with no download, that long context changes the decision."""
+    """Show that long context changes the decision. It takes minutes on a CPU, with no download."""
     from tokendrive import demo
     from tokendrive.metrics.names import BEHAVIOR
 

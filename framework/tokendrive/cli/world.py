@@ -16,7 +16,7 @@ app = typer.Typer()
 def generate(
     out: Annotated[Path, typer.Argument(help="A new folder.")], overrides: Overrides = None, as_json: AsJson = False
 ) -> None:
-    """Generate the memory benchmark: twin scenes at junctions, and ordinary driving.
+    """Generate the memory benchmark. It has twin scenes at junctions, and ordinary driving.
 
     Settings: clips, seed, scenarios, cameras, width, height, until, mistakes, val_share, workers.
     """
@@ -39,7 +39,7 @@ def drive(
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Drive a policy through the generated world in closed loop, and film it.
+    """Drive a policy in closed loop, and film it. The scenes are the generated world's.
 
     Settings: scenes, seed, scenarios, width, height, videos, out, workers, device, precision.
     """

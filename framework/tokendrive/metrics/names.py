@@ -21,6 +21,7 @@ IMAGINED = tuple(f"{name}{suffix}" for name in ("psnr", "ssim", "bev_iou") for s
 OVERALL = ("dinov2_frechet", "dinov2_frechet_repeat")  # of all windows at once, so no row has them
 
 NAMES = (*DISPLACEMENT, *BEHAVIOR, "stop_line_error", "twin_accuracy", *DRIVING, *NUSCENES, *IMAGINED)
+SHARES = frozenset((*BEHAVIOR[:4], "twin_accuracy", *DRIVING, *(name for name in NUSCENES if "collision" in name)))
 HIGHER_IS_BETTER = frozenset(
     ("stop_success_rate", "go_success_rate", "decision_success_rate", "twin_accuracy", *DRIVING, *IMAGINED)
 )

@@ -87,6 +87,7 @@ class Stream:
             if isinstance(frame, bytes):
                 decode_jpeg(frame, out)
             else:
+                frame = np.asarray(frame)  # a Pillow image will do
                 rgb = frame.dtype == np.uint8 and frame.shape[2:] == (3,)
                 require(rgb, f"the frame of camera {name!r} must be uint8 [height, width, 3]")
                 out[:] = resize(frame, width, height)
@@ -103,13 +104,14 @@ class Stream:
         **how: Any,
     ) -> Plan:
         """Record a tick and plan from it. `how` takes `temperature`, `top_k` and `top_p`."""
-        sampling, command = Sampling(samples, **how), Command(command)
+        _checked([command], samples, **how)  # first, so that a refused tick can be given again
         self.observe(time, frames, pose, around)
-        return self.plan_together([self], [command], sampling)[0]
+        return self.plan_together([self], [command], samples, **how)[0]
 
     @staticmethod
-    def plan_together(streams: Sequence["Stream"], commands: Sequence[int], sampling: Sampling) -> list[Plan]:
+    def plan_together(streams: Sequence["Stream"], commands: Sequence[int], samples: int = 0, **how: Any) -> list[Plan]:
         """Plan from each one's last tick in one batch. They are streams of one policy."""
+        sampling = _checked(commands, samples, **how)
         batches = [stream._batch(command) for stream, command in zip(streams, commands, strict=True)]
         cache = FrameCaches([batch.pop("cache") for batch in batches])
         return streams[0]._plan(default_collate(batches) | {"cache": cache}, sampling)
@@ -129,3 +131,9 @@ class Stream:
             rasters = [self._bev[at] for at in times[last_at(times, np.add(time, spec.bev_times))].tolist()]
             batch["bev"], batch["lanes"] = np.stack(rasters), self._around.lanes(self._poses[time])
         return batch
+
+
+def _checked(commands: Sequence[int], samples: int, **how: Any) -> Sampling:
+    for command in commands:
+        require(command in list(Command), f"command={command!r}: use Command.LEFT, STRAIGHT, RIGHT or UNKNOWN")
+    return Sampling(samples, **how)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokendrive.evaluate.results import Evaluation, Row, by_scenario, caveats, row_key
-from tokendrive.metrics.names import HIGHER_IS_BETTER, NAMES
+from tokendrive.metrics.names import HIGHER_IS_BETTER, NAMES, SHARES
 from tokendrive.report.bootstrap import FEW_LOGS, LEVEL, column, estimate
 from tokendrive_data.errors import UserError
 
@@ -57,6 +57,8 @@ def _mean(values: np.ndarray) -> float:
 
 def _difference(metric: str, differences: np.ndarray, logs: np.ndarray) -> dict[str, Any]:
     found = estimate(differences, logs)
+    if metric in SHARES:
+        found.low, found.high = np.clip([found.low, found.high], -1, 1).tolist()
     verdict = ""
     # A few logs that happen to agree exactly give an interval of no width, which proves nothing.
     if (found.low > 0 or found.high < 0) and (found.high - found.low > 1e-9 or found.logs >= FEW_LOGS):

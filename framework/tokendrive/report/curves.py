@@ -37,8 +37,10 @@ def read_curves(path: Path) -> dict[str, Curves]:
 
 @rc_context(STYLE)
 def curves_picture(curves: Mapping[str, Mapping[int, float]]) -> Figure:
-    """One small chart for each name, the training losses first."""
-    names = sorted(curves, key=lambda name: (not name.startswith("train/"), not name.startswith("val/")))
+    """One small chart for each name, the training losses first, each with its validation curve."""
+    paired = {name: name.replace("train/", "val/") for name in curves if name.startswith("train/")}
+    names = [name for name in curves if name not in paired.values()]
+    names.sort(key=lambda name: (name not in paired, not name.startswith("val/")))
     rows = math.ceil(len(names) / COLUMNS)
     figure = Figure((11, 1.9 * rows))
     # Fixed margins, since solving for them takes longer than the drawing.
@@ -46,10 +48,12 @@ def curves_picture(curves: Mapping[str, Mapping[int, float]]) -> Figure:
     grid.update(wspace=0.3, hspace=0.55)
     for k, name in enumerate(names):
         ax = figure.add_subplot(grid[k])
-        steps, values = zip(*sorted(curves[name].items()), strict=True)
-        color = COLORS.get(name.partition("/")[0], "#6b7580")
-        ax.plot(steps, values, color=color, linewidth=1.3, marker="o" if len(steps) < 20 else "", markersize=3)
-        ax.set_title(name, loc="left", fontsize=9, y=1)
+        drawn = [each for each in (name, paired.get(name, "")) if each in curves]
+        for each in drawn:
+            steps, values = zip(*sorted(curves[each].items()), strict=True)
+            color = COLORS.get(each.partition("/")[0], "#6b7580")
+            ax.plot(steps, values, color=color, linewidth=1.3, marker="o" if len(steps) < 20 else "", markersize=3)
+        ax.set_title(f"{name}, and val in orange" if drawn[1:] else name, loc="left", fontsize=9, y=1)
         ax.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
         ax.yaxis.set_major_locator(MaxNLocator(4))
         ax.yaxis.set_major_formatter("{x:.4g}")

@@ -17,7 +17,7 @@ from tokendrive.metrics.names import DRIVING, HIGHER_IS_BETTER, NAMES, NUSCENES
 from tokendrive.report.bootstrap import FEW_LOGS, LEVEL, column, estimate
 from tokendrive.report.curves import curves_picture, read_curves
 from tokendrive.report.pictures import plan_picture
-from tokendrive_data.clip import Clip, last_at
+from tokendrive_data.clip import Clip, Command, last_at
 from tokendrive_data.dataset import Dataset
 from tokendrive_data.errors import UserError
 from tokendrive_data.files import write_bytes
@@ -25,6 +25,7 @@ from tokendrive_data.progress import say, track
 from tokendrive_data.window import Window
 
 SIGNATURE = b"<!doctype html>\n<!-- tokendrive report -->"
+_COMMANDS = {int(each): f"route: {each.name.lower()}" for each in Command if each != Command.UNKNOWN}
 
 
 def write_report(path: Path, out: Path, worst: int = 8, by: str = "ade") -> None:
@@ -77,7 +78,11 @@ def _results(evaluation: Evaluation, worst: int, by: str) -> dict[str, Any]:
     chosen = worst_rows(rows, by, worst)
     windows, missing = _windows(evaluation, chosen)
     cases = [
-        {"row": row, "picture": _embedded(plan_picture(window, {"plan": row_plan(row)}))}
+        {
+            "row": row,
+            "command": _COMMANDS.get(window.command),
+            "picture": _embedded(plan_picture(window, {"plan": row_plan(row)})),
+        }
         for row, window in track(zip(chosen, windows, strict=True), "report: pictures", len(chosen))
     ]
     return {
@@ -115,7 +120,10 @@ def _windows(evaluation: Evaluation, rows: Sequence[Row]) -> tuple[list[Window],
 
 def _window(row: Row, clip: Clip | None) -> Window:
     origin = clip.poses[last_at(clip.times, row["time"])] if clip else None
-    return Window(np.empty(0), np.empty(0), future=np.array(row["truth"]), clip=clip, time=row["time"], origin=origin)
+    window = Window(np.empty(0), np.empty(0), future=np.array(row["truth"]), clip=clip, time=row["time"], origin=origin)
+    if clip and clip.commands is not None:
+        window.command = int(clip.commands[last_at(clip.times, row["time"])])
+    return window
 
 
 def _embedded(figure: Figure) -> str:

@@ -1,6 +1,7 @@
 """Pictures of plans. They are plain matplotlib figures, made without pyplot, so none needs closing."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
@@ -36,6 +37,7 @@ STYLE: dict = {
 TRUTH = "logged"
 MAX_CAMERAS = 3
 STALE_S = 1.0
+EARLIER_S = 2.5  # a plan's picture shows the cameras then too, since the reason for a decision may have gone
 HIGHLIGHT = "#ffd60a"
 CUE_TIMES = np.arange(-5, -1, 0.25)
 VISIBLE = 40  # a change of colour that is more than JPEG's noise
@@ -49,20 +51,26 @@ def plan_picture(window: Window, plans: Mapping[str, Plan]) -> Figure:
     samples = {f"{name}, samples": plan.samples for name, plan in plans.items() if _varied(plan)}
     views = _views(window)[:MAX_CAMERAS]
 
-    figure = Figure((11, 4.8 if views else 3.8), layout="constrained")
+    figure = Figure((11, 5.6 if views else 3.8))
+    figure.set_layout_engine("constrained", h_pad=0.06)
     if window.name:
         figure.suptitle(window.name, x=0.01, ha="left", fontweight="bold")
-    columns = figure.add_gridspec(1, 2, width_ratios=(6.4, 4.6))
+    columns = figure.add_gridspec(1, 2, width_ratios=(6.2, 4.8))
     draw_bev(figure.add_subplot(columns[1]), window.clip, window.time, window.origin, paths | samples)
     if views:
+        filmed = all(camera and camera.times[0] <= window.time - EARLIER_S for _, _, camera in views)
+        earlier = _views(replace(window, time=window.time - EARLIER_S))[:MAX_CAMERAS] if filmed else []
+        moments = [(f"{EARLIER_S:g} s ago", earlier, {})] * (len(earlier) == len(views)) + [("now", views, paths)]
         aspects = [rgb.shape[1] / rgb.shape[0] for _, rgb, _ in views]
-        height = min(6.0 / sum(aspects) + 0.2, 2.7)
-        rows = columns[0].subgridspec(2, len(views), height_ratios=(height, 4.1 - height), width_ratios=aspects)
-        for k, (name, rgb, camera) in enumerate(views):
-            ax = figure.add_subplot(rows[0, k])
-            draw_camera(ax, rgb, camera, paths)
-            ax.set_title(name, fontsize="small", color=MUTED)
-    _draw_speeds(figure.add_subplot(rows[1, :] if views else columns[0]), window, plans, samples=True)
+        height = min(5.6 / sum(aspects) + 0.2, 3.2 / len(moments))
+        heights = [*[height] * len(moments), 4.7 - height * len(moments)]
+        rows = columns[0].subgridspec(len(heights), len(views), height_ratios=heights, width_ratios=aspects)
+        for row, (when, seen, drawn) in enumerate(moments):
+            for k, (name, rgb, camera) in enumerate(seen):
+                ax = figure.add_subplot(rows[row, k])
+                draw_camera(ax, rgb, camera, drawn)
+                ax.set_title(f"{name}, {when}".lstrip(", "), fontsize="small", color=MUTED)
+    _draw_speeds(figure.add_subplot(rows[-1, :] if views else columns[0]), window, plans, samples=True)
     return figure
 
 
@@ -77,13 +85,15 @@ def twin_picture(twins: tuple[Window, Window], plans: Mapping[str, tuple[Plan, P
     times = [*sorted({cues[len(cues) // 5], cues[len(cues) * 3 // 4]}), 0]
     height = 5.0 / np.divide(*changed[0].shape[::-1])
 
-    figure = Figure((11.5, 4.2 + height * len(times)))
+    figure = Figure((11.5, 4.4 + height * len(times)))
     figure.set_layout_engine("constrained", w_pad=0.1)
-    grid = figure.add_gridspec(2, 1, height_ratios=(0.7, 3.5 + height * len(times)))
+    grid = figure.add_gridspec(2, 1, height_ratios=(0.9, 3.5 + height * len(times)))
     heading, body = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
-    heading.text(0.5, 0.62, "The same present, two right answers", ha="center", size=15, weight="bold")
+    heading.text(0.5, 0.72, "The same present, two right answers", ha="center", size=15, weight="bold")
     explanation = "The ego stands, and must choose when to go. Only what it saw seconds ago (boxed) tells A from B."
-    heading.text(0.5, 0.22, explanation, ha="center", size=10.5, color=MUTED)
+    heading.text(0.5, 0.42, explanation, ha="center", size=10.5, color=MUTED)
+    rule = "Two cameras are shown. \N{CHECK MARK} marks a plan that goes nearer this scene's time than the other's."
+    heading.text(0.5, 0.16, rule, ha="center", size=9.5, color=MUTED)
     axes = body.subplots(len(times) + 1, 2, height_ratios=[height] * len(times) + [2.1])
     for row, time in zip(axes, times, strict=False):
         for ax, rgb in zip(row, pairs[time], strict=True):
@@ -134,9 +144,10 @@ def _draw_verdicts(ax: Axes, twin: Window, plans: Mapping[str, Plan]) -> str:
 
 
 def _panorama(window: Window, time: float) -> np.ndarray:
-    """The first two cameras side by side."""
+    """The first two cameras side by side, with a gap."""
     frames = [_frame_at(camera, window.time + time) for _, _, camera in _views(window)[:2] if camera]
-    return np.concatenate(frames, 1)
+    gap = np.full((len(frames[0]), len(frames[0]) // 16, 3), 255, np.uint8)
+    return np.concatenate([part for frame in frames for part in (gap, frame)][1:], 1)
 
 
 def _draw_speeds(ax: Axes, window: Window, plans: Mapping[str, Plan], samples: bool = False) -> None:
@@ -153,6 +164,7 @@ def _draw_speeds(ax: Axes, window: Window, plans: Mapping[str, Plan], samples: b
     for plan, color in zip(filter(_varied, plans.values() if samples else []), colors, strict=False):
         draw(plan.samples, plan.dt, color=color, linewidth=0.8, alpha=0.5)
     ax.axhspan(0, STOPPED_MPS, color="#eef0f2", zorder=0, linewidth=0)
+    ax.text(1.005, STOPPED_MPS / 2, "stopped", transform=ax.get_yaxis_transform(), va="center", size=7, color=MUTED)
     top = max(2.0, 1.08 * ax.dataLim.ymax)
     ax.set(xlabel="seconds from now", ylabel="speed (m/s)", xlim=(0, max(ax.dataLim.xmax, 1)), ylim=(-0.03 * top, top))
 

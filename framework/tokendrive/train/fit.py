@@ -55,7 +55,7 @@ def fit(
     say(
         f"{stage}: {trained / 1e6:.2f}M parameters, {len(data.train)} training windows"
         + (f" of {' and '.join(model.spec.cameras)}, " if model.spec.cameras else ", ")
-        + (f"{len(data.val)} for validation" if data.val else "none for validation, so it trains without")
+        + (f"validating on {len(data.val)} of {data.val_total}" if data.val else "and none for validation")
         + (f"; resuming at step {module.start}" if resumed else "")
     )
     best = load_checkpoint(folder / BEST)["best"] if resumed and (folder / BEST).exists() else math.inf

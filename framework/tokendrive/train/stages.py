@@ -78,7 +78,9 @@ def _train(ranks: Ranks, config: Experiment) -> None:
         if ranks.rank == 0:
             steps = {stage: 0 if stage == "tokens" else config.schedule(stage)[1].max_steps for stage in config.stages}
             save_policy(folder / "policy", model, config.data, asdict(config.provenance) | {"steps": steps})
-    say(f"The policy is in {folder / 'policy'}. Next: tokendrive eval {shlex.quote(str(folder))}")
+    unscored = config.data.split == "train" and all(shard["split"] != "val" for shard in catalog.manifest["shards"])
+    command = f"tokendrive eval {shlex.quote(str(folder))}" + " data.path=HELD_OUT_DATA" * unscored
+    say(f"The policy is in {folder / 'policy'}. Next: {command}")
 
 
 @dataclass
