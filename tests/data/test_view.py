@@ -60,10 +60,10 @@ def test_view_draws_the_asked_moment_and_overwrites_nothing(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     build(tmp_path / "data", make_clip("blind", cameras={}), make_clip("$\\no$", 14), clip_s=5, overlap_s=1)
     assert invoke("data", "view", "data") == "Wrote view.png\n"
-    assert invoke("data", "view", "data", "drive=$\\no$", "time=12.2") == "view-2.png\n"
+    assert invoke("data", "view", "data", "drive=$\\no$", "time=12.2") == "Wrote view-2.png\n"
     brightness = [Image.open(name).getpixel((650, 300))[0] for name in ("view.png", "view-2.png")]
     assert brightness == [8 * 4, 8 * 24]
-    assert invoke("data", "view", "data", "drive=blind", "--out", "a/b.png") == "a/b.png\n"
+    assert invoke("data", "view", "data", "drive=blind", "--out", "a/b.png") == "Wrote a/b.png\n"
     for arguments, message in [
         (["--out", "view.png"], "already exists"),
         (["drive=blond"], "no drive 'blond'. The nearest names are blind"),

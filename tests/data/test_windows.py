@@ -29,9 +29,9 @@ def drives(tmp_path_factory):
 
 def test_a_window_takes_the_last_frame_at_or_before_each_time():
     window = cut_window(noisy_clip(0), 5.0, SPEC)
-    exact = cut_window(noisy_clip(0), 5.0, replace(SPEC, frame_times=(-2.0, -0.75, 0.0, -0.5)))
-    assert np.array_equal(window.frames, exact.frames[:3])
-    assert not np.array_equal(window.frames[1], exact.frames[3])
+    exact = cut_window(noisy_clip(0), 5.0, replace(SPEC, frame_times=(-2.0, -0.75, -0.5, 0.0)))
+    assert np.array_equal(window.frames, exact.frames[[0, 1, 3]])
+    assert not np.array_equal(window.frames[1], exact.frames[2])
 
 
 @pytest.mark.parametrize("time", [0.3, 5.0, 5.03])

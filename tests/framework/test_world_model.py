@@ -258,3 +258,12 @@ def test_post_tuning_smooths_keeps_to_the_lane_and_leaves_good_plans_alone():
     model = tiny("dap/smoke")
     on, off = (model.plan(batch_of(model, 5), Sampling(0, post_tuning=flag))["poses"] for flag in (True, False))
     assert not torch.equal(on, off)
+
+
+@pytest.mark.parametrize(
+    ("positions", "expected"),
+    [("running", [0, 1, 2, 3, 4, 5]), ("frame", [0, 0, 0, 1, 1, 1]), ("within_frame", [0, 1, 2, 0, 1, 2])],
+)
+def test_rope_counts_what_the_setting_says(positions, expected):
+    model = tiny("drivinggpt/ego_only", f"model.positions={positions}")
+    assert model.backbone.positions[:6].tolist() == expected

@@ -60,15 +60,15 @@ def plan_picture(window: Window, plans: Mapping[str, Plan]) -> Figure:
     if views:
         filmed = all(camera and camera.times[0] <= window.time - EARLIER_S for _, _, camera in views)
         earlier = _views(replace(window, time=window.time - EARLIER_S))[:MAX_CAMERAS] if filmed else []
-        moments = [(f"{EARLIER_S:g} s ago", earlier, {})] * (len(earlier) == len(views)) + [("now", views, paths)]
+        moments = [(f"{EARLIER_S:g} s ago", earlier)] * (len(earlier) == len(views)) + [("now", views)]
         aspects = [rgb.shape[1] / rgb.shape[0] for _, rgb, _ in views]
         height = min(5.6 / sum(aspects) + 0.2, 3.2 / len(moments))
         heights = [*[height] * len(moments), 4.7 - height * len(moments)]
         rows = columns[0].subgridspec(len(heights), len(views), height_ratios=heights, width_ratios=aspects)
-        for row, (when, seen, drawn) in enumerate(moments):
+        for row, (when, seen) in enumerate(moments):
             for k, (name, rgb, camera) in enumerate(seen):
                 ax = figure.add_subplot(rows[row, k])
-                draw_camera(ax, rgb, camera, drawn)
+                draw_camera(ax, rgb, camera, paths if seen is views else {})
                 ax.set_title(f"{name}, {when}".lstrip(", "), fontsize="small", color=MUTED)
     _draw_speeds(figure.add_subplot(rows[-1, :] if views else columns[0]), window, plans, samples=True)
     return figure
