@@ -16,7 +16,7 @@ from tokendrive_data.clip import Clip
 from tokendrive_data.dataset import Dataset, read_manifest, size_faults
 from tokendrive_data.errors import UserError
 from tokendrive_data.geometry import find_stops
-from tokendrive_data.manifest import ShardEntry, spans
+from tokendrive_data.manifest import ShardEntry, entries, spans
 from tokendrive_data.motion import SPEED_STEP_S, motion_faults, resample
 from tokendrive_data.progress import track
 from tokendrive_data.store import Store, open_store
@@ -51,15 +51,15 @@ def check_dataset(path: str | Path) -> Findings:
     for shard, is_whole in zip(shards, whole, strict=True):
         findings.problems += _tar_faults(store, shard) if is_whole else ()
 
-    entries = [(clip, shard["split"]) for shard in shards for clip in shard["clips"]]
+    listed = list(entries(manifest))
     splits: dict[str, set[str]] = defaultdict(set)
-    for entry, split in entries:
+    for split, entry in listed:
         splits[f"drive {entry['drive']!r}"].add(split)
         if entry["log"] != entry["drive"]:
             splits[f"log {entry['log']!r}"].add(split)
     tracks: dict[bytes, DriveSummary] = {}
     numbers = track(range(len(dataset)), "checking clips", len(dataset))
-    for _, group in groupby(numbers, lambda number: (entries[number][0]["drive"], entries[number][1])):
+    for _, group in groupby(numbers, lambda number: (listed[number][1]["drive"], listed[number][0])):
         pieces = list(group)
         if not all(whole[dataset.shard_of[number]] for number in pieces):
             continue

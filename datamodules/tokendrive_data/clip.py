@@ -150,6 +150,10 @@ class Clip:
     def __post_init__(self) -> None:
         self.log = self.log or self.drive
 
+    def command(self, row: int) -> int:
+        """The route's command at this pose."""
+        return Command.UNKNOWN if self.commands is None else int(self.commands[row])
+
     def validate(self) -> None:
         def require(holds: object, fault: str) -> None:
             if not holds:

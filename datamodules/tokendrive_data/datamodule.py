@@ -21,6 +21,7 @@ class ClipDataModule(LightningDataModule):
         self.options, self.loading, self.start = catalog.options, loading, 0
         self.train = catalog.windows(spec, self.options.split, self.options.train_windows).require()
         self.val: Windows | None = None
+        self.val_total = 0  # before `val_windows` thins them
         if self.options.split == "train":
             every = catalog.windows(spec, "val", self.options.eval_windows)
             self.val, self.val_total = every.at_most(val_windows) or None, len(every)

@@ -47,8 +47,8 @@ def _usable(entries: Sequence[ClipEntry], spec: WindowSpec, history_s: float) ->
     sensors += [([entry["cameras"][name] for entry in entries], frames_s) for name in spec.cameras]
     for spans, future_s in sensors:
         owners, (first, last) = _table(spans, 2)
-        after_gap = np.r_[False, owners[1:] == owners[:-1]]  # there, reading further back would cross it
-        first = first + np.where(after_gap, max(history_s, spec.history_s), history_s)[: len(first)]
+        after_gap = np.diff(owners, prepend=-1) == 0  # there, reading further back would cross it
+        first = first + np.where(after_gap, max(history_s, spec.history_s), history_s)
         i, j = _join(clips, owners)
         start, end = np.maximum(start[i], first[j] - EPS), np.minimum(end[i], last[j] - future_s + EPS)
         clips, start, end = (column[start <= end] for column in (clips[i], start, end))

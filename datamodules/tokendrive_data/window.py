@@ -96,11 +96,10 @@ def cut_window(clip: Clip, time: float, spec: WindowSpec, mark: str = "") -> Win
         return to_local(path[0], path[1:]).astype(np.float32)
 
     future = future_of(clip.poses)
-    command = Command.UNKNOWN if clip.commands is None else int(clip.commands[row])
     window = Window(
         past=past_poses(clip.times[: row + 1], clip.poses[: row + 1], spec),
         frames=frames_at(clip, np.add(now, spec.frame_times), spec),
-        command=_driven_command(future) if spec.command == "future" else command,
+        command=_driven_command(future) if spec.command == "future" else clip.command(row),
         name=f"{clip.drive}@{time:.3f}",
         future=future,
         future_frames=frames_at(clip, np.add(now, spec.future_frame_times), spec) if spec.future_frame_times else None,

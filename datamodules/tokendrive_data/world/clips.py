@@ -1,7 +1,6 @@
 """Filming the expert's drives, and writing them as a dataset."""
 
 import math
-import zlib
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from tokendrive_data.errors import UserError
 from tokendrive_data.manifest import Manifest
 from tokendrive_data.world.mistakes import teach
 from tokendrive_data.world.render import Renderer, check_rig, extrinsics, intrinsics
-from tokendrive_data.world.scenarios import BODY, FRAME_S, SCENARIOS, Scene, check_scenarios, draw_pair
+from tokendrive_data.world.scenarios import BODY, FRAME_S, SCENARIOS, Scene, check_scenarios, draw_pair, pair_seed
 from tokendrive_data.world.traffic import DT, TICK, Traffic
 
 HORIZON_S = 6.5  # of poses after the last frame
@@ -60,7 +59,7 @@ def film_pair(scenario: str, index: int, options: WorldOptions, split: str = "")
     takes = draw_pair(scenario, options.seed, index)
     twins = takes[0][0].log == takes[1][0].log
     if options.mistakes and split == "train":
-        seed = [zlib.crc32(scenario.encode()), options.seed, index]
+        seed = pair_seed(scenario, options.seed, index)
         takes = [teach(take, [*seed, 1 if twins else k + 1], errs=index % 2 == 1) for k, take in enumerate(takes)]
     ends = [_last_frame(scene, drive, options) for scene, drive in takes]
     clips, renderer = [], None

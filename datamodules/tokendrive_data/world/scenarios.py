@@ -264,9 +264,13 @@ def check_scenarios(names: Sequence[str]) -> None:
         raise UserError(f"scenarios=[{','.join(names)}]: choose one or more of {', '.join(SCENARIOS)}, each once")
 
 
+def pair_seed(scenario: str, seed: int, index: int) -> list[int]:
+    return [zlib.crc32(scenario.encode()), seed, index]
+
+
 def draw_pair(scenario: str, seed: int, index: int) -> list[Take]:
     """A scenario's two scenes of this number: twins, the early one first, or two ordinary drives."""
-    rng = np.random.default_rng([zlib.crc32(scenario.encode()), seed, index])
+    rng = np.random.default_rng(pair_seed(scenario, seed, index))
     while not (takes := SCENARIOS[scenario](rng)):
         pass
     for scene, _ in takes:

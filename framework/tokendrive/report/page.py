@@ -119,10 +119,10 @@ def _windows(evaluation: Evaluation, rows: Sequence[Row]) -> tuple[list[Window],
 
 
 def _window(row: Row, clip: Clip | None) -> Window:
-    origin = clip.poses[last_at(clip.times, row["time"])] if clip else None
-    window = Window(np.empty(0), np.empty(0), future=np.array(row["truth"]), clip=clip, time=row["time"], origin=origin)
-    if clip and clip.commands is not None:
-        window.command = int(clip.commands[last_at(clip.times, row["time"])])
+    window = Window(np.empty(0), np.empty(0), future=np.array(row["truth"]), clip=clip, time=row["time"])
+    if clip:
+        pose = int(last_at(clip.times, row["time"]))
+        window.origin, window.command = clip.poses[pose], clip.command(pose)
     return window
 
 
